@@ -1,0 +1,51 @@
+"""Background work on daemon threads: unlike an executor's, they start during exit and never hold it up."""
+
+import queue
+import threading
+from collections.abc import Callable
+from concurrent.futures import Future
+from typing import Any, TypeVar
+
+T = TypeVar("T")
+
+
+def _settle(future: "Future[T]", function: Callable[[], T]) -> None:
+    try:
+        future.set_result(function())
+    except BaseException as error:
+        future.set_exception(error)
+
+
+def spawn(function: Callable[[], T]) -> "Future[T]":
+    """Call `function` on a thread of its own."""
+    future: Future[T] = Future()
+    threading.Thread(target=_settle, args=(future, function), name="distckpt-task", daemon=True).start()
+    return future
+
+
+class Workers:
+    """Up to `count` threads, started as jobs arrive, that take them in the order given."""
+
+    def __init__(self, name: str, count: int = 1) -> None:
+        self._jobs: queue.SimpleQueue[tuple[Future[Any], Callable[[], Any]] | None] = queue.SimpleQueue()
+        self._name, self._most, self._count = name, count, 0
+        self.last: Future[Any] = Future()
+        self.last.set_result(None)
+
+    def submit(self, function: Callable[[], T]) -> "Future[T]":
+        self.last = future = Future[T]()
+        self._jobs.put((future, function))
+        if self._count < self._most:
+            self._count += 1
+            threading.Thread(target=self._serve, name=f"distckpt-{self._name}", daemon=True).start()
+        return future
+
+    def close(self) -> None:
+        """The threads end once they have done the jobs already given."""
+        for _ in range(self._count):
+            self._jobs.put(None)
+
+    def _serve(self) -> None:
+        while job := self._jobs.get():
+            _settle(*job)
+            del job  # an idle thread must not keep a job's tensors alive

@@ -1,0 +1,52 @@
+"""The errors that distckpt raises."""
+
+
+class CheckpointError(Exception):
+    """Base of every error about a checkpoint."""
+
+
+class CorruptCheckpointError(CheckpointError):
+    """Files are damaged or missing, and no other copy could stand in."""
+
+
+class StateMismatchError(CheckpointError):
+    """The checkpoint does not fit the live state."""
+
+
+class PeerError(CheckpointError):
+    """Another rank died, froze or did not make the same call. The manager cannot be used again."""
+
+
+class CheckpointNotFoundError(CheckpointError, FileNotFoundError):
+    """There is no such checkpoint."""
+
+
+class UnreachableError(CheckpointError):
+    """Storage did not answer, or refused. What it holds may be perfectly good."""
+
+
+class UnsupportedValueError(CheckpointError, TypeError):
+    """The state holds something that cannot be saved exactly."""
+
+
+class InvalidArgumentError(CheckpointError, ValueError):
+    """An argument makes no sense, or ranks gave different ones."""
+
+
+class Preempted(SystemExit):
+    """`maybe_save` saved durably, and the job is to stop.
+
+    `reason` is "SIGTERM", "SIGUSR1", "deadline" or "request". The exit status is 143, so that a scheduler sees an
+    unfinished job, except after an operator's request, where it is 0 so that nothing restarts the job.
+    """
+
+    def __init__(self, reason: str, step: int | None = None) -> None:
+        super().__init__(0 if reason == "request" else 143)
+        self.reason = reason
+        self.step = step
+
+    def __reduce__(self) -> tuple[type, tuple[str, int | None]]:
+        return type(self), (self.reason, self.step)
+
+    def __str__(self) -> str:
+        return f"saved step {self.step} and stopped: {self.reason}"
