@@ -1,0 +1,82 @@
+"""What distckpt needs from a place that holds files."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterable
+from typing import NamedTuple
+
+# Direct I/O needs addresses, offsets and lengths that are multiples of this.
+ALIGNMENT = 4096
+
+
+class Item(NamedTuple):
+    """A file or folder in a listing."""
+
+    is_folder: bool
+    size: int
+    stamp: str  # changes whenever the file is replaced
+
+
+class Reader(ABC):
+    """An open file. Several threads may read from it at once."""
+
+    size: int
+
+    @abstractmethod
+    def read_into(self, offset: int, buffer: memoryview) -> None:
+        """Fill `buffer` from `offset`, or raise EOFError. Fastest when the offset and the address are aligned."""
+
+    @abstractmethod
+    def close(self) -> None: ...
+
+
+class Storage(ABC):
+    """A folder, on a disk or in an object store. Names are relative to it, with `/` between their parts.
+
+    Failures are OSErrors. FileNotFoundError means that the storage answered and the file is not there, never that
+    the storage could not be reached.
+    """
+
+    url: str  # for messages: an absolute path, or a URL without its secrets
+    remote: bool  # reads cross a network, so each byte is worth reading only once
+
+    def path(self, name: str) -> str:
+        return f"{self.url.rstrip('/')}/{name}" if name else self.url
+
+    @abstractmethod
+    def identity(self) -> str:
+        """Equal for two processes of one host exactly when they mean the same folder, which need not exist."""
+
+    @abstractmethod
+    def list(self, folder: str = "") -> dict[str, Item]:
+        """What is directly inside `folder` now, by bare name; empty if there is no such folder."""
+
+    @abstractmethod
+    def open(self, name: str, *, cached: bool = False) -> Reader:
+        """Open a file. `cached` says that other processes of this host are about to read the same bytes."""
+
+    @abstractmethod
+    def read(self, name: str, limit: int) -> bytes:
+        """A whole small file; an OSError if it is longer than `limit`."""
+
+    @abstractmethod
+    def write(self, name: str, blocks: Iterable[bytes | memoryview], *, durable: bool = True) -> None:
+        """Create or replace a file, and its folders, atomically: if this raises, or `blocks` does, nothing appears.
+
+        A block may be overwritten once the next one is asked for. On return the file survives a power loss, if
+        `durable`. A killed writer may leave a file named `<name>.<8 hex digits>.tmp`.
+        """
+
+    @abstractmethod
+    def remove(self, name: str, *, durable: bool = False) -> bool:
+        """Remove a file, and say whether it was there."""
+
+    @abstractmethod
+    def remove_folder(self, folder: str) -> None:
+        """Remove a folder if it is there and empty."""
+
+    def lock(self, nonce: str) -> Callable[[], None]:
+        """Take the writer's lock where the storage has locks, and return the function that releases it.
+
+        Raises BlockingIOError, naming the holder, if another process holds it under another nonce.
+        """
+        return lambda: None
