@@ -1,0 +1,92 @@
+"""Boxes inside tensors: how a grid cuts a tensor into cells, and where a run of elements lies."""
+
+from collections.abc import Iterator
+from functools import lru_cache
+from math import prod
+from typing import NamedTuple
+
+Shape = tuple[int, ...]
+# Each (dimension, parts) cuts what the one before left, as `torch.chunk` does: the last parts may be short or empty.
+# Cells are numbered with the first cut as the most significant digit. The empty grid has one cell, the whole tensor.
+Grid = tuple[tuple[int, int], ...]
+
+
+class Box(NamedTuple):
+    offsets: Shape
+    sizes: Shape
+
+    @staticmethod
+    def whole(shape: Shape) -> "Box":
+        return Box((0,) * len(shape), shape)
+
+    def along(self, dim: int, offset: int, size: int) -> "Box":
+        offsets, sizes = self
+        return Box((*offsets[:dim], offset, *offsets[dim + 1 :]), (*sizes[:dim], size, *sizes[dim + 1 :]))
+
+    def overlap(self, other: "Box") -> "Box | None":
+        starts = tuple(map(max, self.offsets, other.offsets))
+        sizes = tuple(min(a + m, b + n) - at for a, m, b, n, at in zip(*self, *other, starts, strict=True))
+        return Box(starts, sizes) if all(size > 0 for size in sizes) else None
+
+    def seen_from(self, origin: Shape) -> "Box":
+        return Box(tuple(a - b for a, b in zip(self.offsets, origin, strict=True)), self.sizes)
+
+    def slices(self) -> tuple[slice, ...]:
+        return tuple(slice(offset, offset + size) for offset, size in zip(*self, strict=True))
+
+    def span(self, shape: Shape) -> tuple[int, int]:
+        """The shortest range of row-major positions in `shape` that holds this box, which is not empty."""
+        first = last = 0
+        for offset, size, extent in zip(*self, shape, strict=True):
+            first, last = first * extent + offset, last * extent + offset + size - 1
+        return first, last + 1
+
+
+def cell_count(grid: Grid) -> int:
+    return prod(parts for _, parts in grid)
+
+
+def _part(box: Box, dim: int, parts: int, index: int) -> Box:
+    size = box.sizes[dim]
+    chunk = -(-size // parts)
+    start = min(index * chunk, size)
+    return box.along(dim, box.offsets[dim] + start, min(chunk, size - start))
+
+
+@lru_cache(maxsize=4096)
+def cell_box(shape: Shape, grid: Grid, cell: int) -> Box:
+    box, below = Box.whole(shape), cell_count(grid)
+    for dim, parts in grid:
+        below //= parts
+        box = _part(box, dim, parts, cell // below % parts)
+    return box
+
+
+def cells_touching(shape: Shape, grid: Grid, wanted: Box) -> list[tuple[int, Box]]:
+    """The cells that hold any of `wanted`, found without visiting the others."""
+    cells = [(0, Box.whole(shape))] if all(wanted.sizes) else []
+    for dim, parts in grid:
+        finer = []
+        for cell, box in cells:
+            chunk = -(-box.sizes[dim] // parts)
+            start = max(wanted.offsets[dim] - box.offsets[dim], 0)
+            stop = min(wanted.offsets[dim] + wanted.sizes[dim] - box.offsets[dim], box.sizes[dim])
+            finer += [(cell * parts + i, _part(box, dim, parts, i)) for i in range(start // chunk, -(-stop // chunk))]
+        cells = finer
+    return cells
+
+
+def boxes_of_range(shape: Shape, start: int, stop: int) -> Iterator[Box]:
+    """The row-major positions from `start` to `stop`, in order, as at most two boxes per dimension."""
+    while start < stop:
+        if not shape:
+            yield Box((), ())
+            return
+        dim, stride = 0, prod(shape[1:])
+        while start % stride or stride > stop - start:
+            dim += 1
+            stride //= shape[dim]
+        offsets = tuple(start // prod(shape[d + 1 :]) % shape[d] for d in range(len(shape)))
+        count = min(shape[dim] - offsets[dim], (stop - start) // stride)
+        yield Box(offsets, (*(1,) * dim, count, *shape[dim + 1 :]))
+        start += count * stride

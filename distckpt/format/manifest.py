@@ -1,0 +1,275 @@
+"""The manifest: what a checkpoint holds, and which shard holds each part of it."""
+
+import json
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import cached_property
+from itertools import pairwise
+from math import prod
+from typing import Any, NamedTuple
+
+import xxhash
+
+from distckpt.errors import CheckpointError, CorruptCheckpointError
+from distckpt.format.geometry import Grid, Shape, cell_box, cell_count
+from distckpt.format.schema import Json, parse, plain_float, to_json
+
+VERSION = 1
+MAX_MANIFEST_BYTES = 1 << 30
+MAX_DIMENSIONS = 64
+
+_SIZES = {
+    1: "bool uint8 int8 float8_e4m3fn float8_e4m3fnuz float8_e5m2 float8_e5m2fnuz float8_e8m0fnu float4_e2m1fn_x2 "
+    "bits8 bits1x8 bits2x4 bits4x2 " + " ".join(f"int{bits} uint{bits}" for bits in range(1, 8)),
+    2: "int16 uint16 float16 bfloat16 bits16",
+    4: "int32 uint32 float32 complex32 bcomplex32",
+    8: "int64 uint64 float64 complex64",
+    16: "complex128",
+}
+ITEM_SIZES = {dtype: size for size, dtypes in _SIZES.items() for dtype in dtypes.split()}
+
+
+class NewerFormatError(CheckpointError):
+    """The checkpoint may be perfectly good, so this is never a reason to pass over it or to delete it."""
+
+
+class TensorRecord(NamedTuple):
+    name: str  # several records share a name when ranks gave it different shapes
+    dtype: str
+    shape: Shape
+    layout: int
+
+
+class Layout(NamedTuple):
+    """How tensors are stored. Each cell of each version is one *slot*, numbered version * cells + cell."""
+
+    grid: Grid
+    versions: tuple[tuple[int, ...], ...]  # the ranks that held each version; one version unless they differed
+
+
+class Run(NamedTuple):
+    """One slot of consecutive tensors, from element `start` of the first to element `stop` of the last."""
+
+    slot: int
+    first: int
+    start: int
+    last: int
+    stop: int
+    offset: int  # in the shard's data
+
+
+class Piece(NamedTuple):
+    """Consecutive elements of one slot of one tensor."""
+
+    tensor: int
+    slot: int
+    start: int
+    stop: int
+    offset: int  # in the shard's data
+
+
+@dataclass(frozen=True)
+class Shard:
+    host: str
+    header_size: int
+    data_size: int
+    checksum: str  # of the header, which holds the data's
+    runs: tuple[Run, ...]
+    values_of: int | None  # a shard with no runs holds this rank's own trees, as JSON
+
+    @property
+    def size(self) -> int:
+        return self.header_size + self.data_size
+
+
+@dataclass(frozen=True)
+class Commit:
+    """The small part of a manifest: enough to choose among checkpoints."""
+
+    id: str
+    run: str
+    parent: str | None
+    sequence: int
+    abandoned: tuple[tuple[int, int], ...]  # inclusive ranges of sequences that this line was rolled back over
+    step: int
+    created: float
+    world_size: int
+    nbytes: int
+    shard_count: int
+    metrics: dict[str, float]
+    pinned: bool
+    ranked_by: tuple[str, str] | None  # the metric and mode of the run's Keep
+    restarts: int
+    trained_seconds: float
+
+    @property
+    def order(self) -> tuple[int, float, str]:
+        return self.sequence, self.created, self.id
+
+    def plain(self) -> dict[str, Any]:
+        return {**vars(self), "metrics": {name: plain_float(value) for name, value in self.metrics.items()}}
+
+
+@dataclass(frozen=True)
+class Manifest:
+    commit: Commit
+    entries: dict[str, Any]  # each entry's tree; where ranks differed, the union in which the lowest rank wins
+    own_entries: tuple[str, ...]  # entries of which every rank's own tree is in a shard
+    frozen: dict[str, str]  # fingerprints of the parameters that Trainable left out
+    layouts: tuple[Layout, ...]
+    tensors: tuple[TensorRecord, ...]
+    shards: tuple[Shard, ...]
+
+    def find(self, name: str, rank: int | None) -> tuple[int, int]:
+        """The record and version of a tensor as `rank` saved it, or else as the lowest rank did."""
+        records = self._records.get(name)
+        if not records:
+            raise CorruptCheckpointError(f"the manifest of step {self.commit.step} lacks the tensor {name!r}")
+        if len(records) == 1 and len(self.layouts[self.tensors[records[0]].layout].versions) == 1:
+            return records[0], 0
+        if len(records) > 1:
+            records.sort(key=lambda record: self.layouts[self.tensors[record].layout].versions[0])
+        for record in records if rank is not None else ():
+            version = self._versions[self.tensors[record].layout].get(rank)
+            if version is not None:
+                return record, version
+        return records[0], 0
+
+    def differs(self, name: str) -> bool:
+        """Whether ranks saved different values under this name."""
+        records = self._records[name]
+        return len(records) > 1 or len(self.layouts[self.tensors[records[0]].layout].versions) > 1
+
+    def holders(self, name: str) -> set[int | None]:
+        """The ranks that had a tensor of this name."""
+        return {rank for record in self._records.get(name, ()) for rank in self._versions[self.tensors[record].layout]}
+
+    def held_together(self, name: str, other: str) -> bool:
+        """Whether any rank had both tensors, and so would have stored them once had they been tied."""
+        return bool(self.holders(name) & self.holders(other))
+
+    def locate(self, tensor: int, slot: int, count: int) -> list[tuple[int, Piece]]:
+        """The shards and pieces that hold a slot of `count` elements, in order."""
+        if runs := self._unopened.pop((self.tensors[tensor].layout, slot), None):
+            if any(run.last > following.first for (_, run), (_, following) in pairwise(runs)):
+                name = self.tensors[tensor].name
+                raise CorruptCheckpointError(f"the manifest stores {name!r} or its neighbours twice")
+            for number, run in runs:
+                for piece in self._pieces_of(run, self.shards[number]):
+                    self._located.setdefault((piece.tensor, slot), []).append((number, piece))
+        found = self._located.get((tensor, slot), [])
+        reached = 0
+        for _, piece in found:
+            reached = piece.stop if piece.start == reached else -1
+        if reached != count:
+            raise CorruptCheckpointError(f"the manifest does not say where all of {self.tensors[tensor].name!r} is")
+        return found
+
+    def _pieces_of(self, run: Run, shard: Shard) -> Iterator[Piece]:
+        offset, layout = run.offset, self.tensors[run.first].layout
+        grid = self.layouts[layout].grid
+        cell = run.slot % cell_count(grid)
+        for index in range(run.first, run.last + 1):
+            tensor = self.tensors[index]
+            start = run.start if index == run.first else 0
+            if tensor.layout != layout:
+                raise CorruptCheckpointError(f"the manifest mixes layouts at {tensor.name!r}")
+            stop = run.stop if index == run.last else prod(cell_box(tensor.shape, grid, cell).sizes)
+            size = ITEM_SIZES[tensor.dtype]
+            if start < stop:
+                if offset % size or offset + (stop - start) * size > shard.data_size:
+                    raise CorruptCheckpointError(f"the manifest puts {tensor.name!r} outside its shard")
+                yield Piece(index, run.slot, start, stop, offset)
+                offset += (stop - start) * size
+
+    @cached_property
+    def _records(self) -> dict[str, list[int]]:
+        records: dict[str, list[int]] = {}
+        for index, tensor in enumerate(self.tensors):
+            records.setdefault(tensor.name, []).append(index)
+        return records
+
+    @cached_property
+    def _versions(self) -> list[dict[int | None, int]]:
+        return [{rank: v for v, ranks in enumerate(layout.versions) for rank in ranks} for layout in self.layouts]
+
+    @cached_property
+    def _unopened(self) -> dict[tuple[int, int], list[tuple[int, Run]]]:
+        """Runs by layout and slot. Each is spelled out as pieces only when needed: there are tensors x ranks."""
+        runs: dict[tuple[int, int], list[tuple[int, Run]]] = {}
+        for run, number in sorted((run, number) for number, shard in enumerate(self.shards) for run in shard.runs):
+            runs.setdefault((self.tensors[run.first].layout, run.slot), []).append((number, run))
+        return runs
+
+    @cached_property
+    def _located(self) -> dict[tuple[int, int], list[tuple[int, Piece]]]:
+        return {}
+
+
+def seal(kind: str, fields: dict[str, Any]) -> bytes:
+    """One JSON object, a field to a line, whose first line holds the checksum of the others."""
+    body = (",\n".join(f'"{name}":{to_json(value)}' for name, value in fields.items()) + "}\n").encode()
+    return f'{{"format":"{kind}","version":{VERSION},"checksum":"{xxhash.xxh3_64_hexdigest(body)}",\n'.encode() + body
+
+
+def unseal(kind: str, raw: bytes, without: tuple[str, ...] = ()) -> dict[str, Any]:
+    """The fields of a sealed object, less those not worth parsing. Raises ValueError if it is damaged."""
+    head = re.match(rb'\s*\{\s*"format":\s*"%b",\s*"version":\s*([1-9]\d{0,8})\b' % kind.encode(), raw)
+    if head and int(head[1]) > VERSION:
+        raise NewerFormatError(
+            f"it has format version {int(head[1])}, and this distckpt reads up to version {VERSION}: upgrade distckpt"
+        )
+    first, _, body = raw.partition(b"\n")
+    if not head or first[head.end() :] != f',"checksum":"{xxhash.xxh3_64_hexdigest(body)}",'.encode():
+        raise ValueError("it is empty" if not raw else "it does not match its checksum")
+    unwanted = tuple(f'"{name}":'.encode() for name in without)
+    try:
+        return dict(json.loads(b"\n".join(line for line in raw.split(b"\n") if not line.startswith(unwanted))))
+    except RecursionError:
+        raise ValueError("it is nested too deeply") from None
+
+
+def dump_manifest(manifest: Manifest, **encoded: Json) -> bytes:
+    """`encoded` takes the place of the fields whose text is at hand."""
+    fields = {name: getattr(manifest, name) for name in Manifest.__dataclass_fields__}
+    raw = seal("distckpt", {**fields, **encoded, "commit": manifest.commit.plain()})
+    if len(raw) > MAX_MANIFEST_BYTES:
+        raise CheckpointError(f"the state's plain values take {len(raw):,} bytes: keep large data in tensors or arrays")
+    return raw
+
+
+def parse_commit(raw: bytes) -> tuple[Commit, list[int]]:
+    """A manifest's commit and the sizes of its shards, without the cost of checking its tensors."""
+    fields = unseal("distckpt", raw, without=("entries", "tensors"))
+    commit = parse(Commit, fields.get("commit"))
+    sizes = [shard.size for shard in parse(tuple[Shard, ...], fields.get("shards"))]
+    times = commit.created, commit.trained_seconds
+    if not re.fullmatch("[0-9a-f]{8}", commit.id) or not all(0 <= time < 2**36 for time in times):
+        raise ValueError("its id or its time is impossible")
+    if commit.ranked_by and commit.ranked_by[1] not in ("min", "max"):
+        raise ValueError("it is ranked by neither 'min' nor 'max'")
+    if commit.shard_count != len(sizes):
+        raise ValueError("it miscounts its shards")
+    return commit, sizes
+
+
+def parse_manifest(raw: bytes) -> Manifest:
+    """Raises ValueError unless everything that it describes fits in its shards."""
+    manifest = parse(Manifest, unseal("distckpt", raw))
+    for grid, versions in manifest.layouts:
+        if len(grid) > MAX_DIMENSIONS or not 0 < cell_count(grid) * len(versions) <= manifest.commit.world_size:
+            raise ValueError("a layout has no slots, or more than there were ranks")
+    needed = 0
+    for name, dtype, shape, layout in manifest.tensors:
+        if dtype not in ITEM_SIZES or len(shape) > MAX_DIMENSIONS or layout >= len(manifest.layouts):
+            raise ValueError(f"the tensor {name!r} has an impossible dtype, shape or layout")
+        grid, versions = manifest.layouts[layout]
+        if grid and max(grid)[0] >= len(shape):
+            raise ValueError(f"the tensor {name!r} is cut along a dimension that it lacks")
+        needed += prod(shape) * ITEM_SIZES[dtype] * len(versions)
+    if needed != sum(shard.data_size for shard in manifest.shards if shard.runs):
+        raise ValueError("its tensors and its shards differ in size")
+    if not all(run.first <= run.last < len(manifest.tensors) for shard in manifest.shards for run in shard.runs):
+        raise ValueError("a shard holds a tensor that is not listed")
+    return manifest
