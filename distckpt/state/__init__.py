@@ -1,0 +1,1 @@
+"""Live objects to a tree of values and tensors, and back."""

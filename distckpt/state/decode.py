@@ -1,0 +1,209 @@
+"""A tree of JSON and its tensors back to values. Nothing in a tree can name code that the user has not registered."""
+
+import base64
+import collections
+import json
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import numpy as np
+import torch
+
+from distckpt.errors import CheckpointError, CorruptCheckpointError, StateMismatchError
+from distckpt.state import internals
+from distckpt.state.encode import CODECS, FACTORIES, MAPPINGS, NAMESPACES, PATHS, SEQUENCES, Codec, Node
+from distckpt.state.tensors import DTYPES
+
+# Tags whose fields are decoded as they are even by a lazy reader; the others need the bytes of their tensors.
+_TRANSPARENT = {
+    *SEQUENCES,
+    *MAPPINGS,
+    *NAMESPACES,
+    "defaultdict",
+    "deque",
+    "module",
+    "optimizer",
+    "stateful",
+    "per_rank",
+}
+
+
+@contextmanager
+def well_formed(what: str) -> Iterator[None]:
+    """A tree has passed its checksum, but whoever made the file could have written anything into it."""
+    try:
+        yield
+    except (TypeError, ValueError, LookupError, AttributeError, ArithmeticError, RuntimeError, AssertionError) as error:
+        if isinstance(error, CheckpointError):
+            raise
+        raise CorruptCheckpointError(f"{what} cannot be decoded: {type(error).__name__}: {error}") from error
+
+
+def tag_of(node: Node) -> str | None:
+    return str(node[0]) if type(node) is list else None
+
+
+def options_of(node: Node) -> dict[str, Any]:
+    """What a "tensor" node says of its device, strides and sharding."""
+    return node[2] if node[0] == "tensor" and len(node) > 2 else {}
+
+
+def nodes_in(node: Node) -> Iterator[list[Any]]:
+    """Every tagged node of a tree."""
+    stack = [node]
+    while stack:
+        node = stack.pop()
+        if type(node) is list:
+            yield node
+            if node[0] != "tensor":
+                stack += node[:0:-1]
+        elif type(node) is dict:
+            stack += reversed(node.values())
+
+
+def codec_named(name: str) -> Codec:
+    """A class that moved to another module, as from a script into a package, is still found if its name is unique."""
+    codecs = [codec for codec in reversed(CODECS.values()) if codec.name == name]
+    alike = [codec for codec in CODECS.values() if codec.name.rpartition(".")[2] == name.rpartition(".")[2]]
+    if not codecs and len(alike) != 1:
+        raise StateMismatchError(f"the checkpoint holds a {name}: call distckpt.register_type for it before loading")
+    return (codecs or alike)[0]
+
+
+def _no_tensors(node: Node) -> torch.Tensor:
+    raise ValueError(f"a tensor, {node[1]}, where none can be")
+
+
+def decode(
+    node: Node, fetch: Callable[[Node], torch.Tensor] = _no_tensors, lazily: Callable[[Node], Any] | None = None
+) -> Any:
+    """`fetch` gives the tensor for a "tensor" node. `lazily` stands in for it wherever the bytes are not needed."""
+    kind = type(node)
+    if kind is dict:
+        return {key: decode(item, fetch, lazily) for key, item in node.items()}
+    if kind is not list:
+        return node
+    tag = node[0]
+    if tag == "tensor":
+        return (lazily or fetch)(node)
+    if lazily and tag in ("parameter", "variable"):
+        return decode(node[1], fetch, lazily)
+    fields = [decode(field, fetch, lazily if tag in _TRANSPARENT else None) for field in node[1:]]
+    if tag in SEQUENCES:
+        return SEQUENCES[tag](fields)
+    if tag == "custom":
+        # A lazy reader wants the weights, and must not be stopped by a type that only the training script knows.
+        return fields[1] if lazily else _custom(*fields)
+    return _BUILDERS[tag](*fields)
+
+
+def _custom(name: str, plain: Any) -> Any:
+    codec = codec_named(name)
+    try:
+        return codec.decode(plain)
+    except Exception as error:  # the program's fault, so no reason to go back to an older step
+        raise StateMismatchError(f"the decode function of {name} failed: {type(error).__name__}: {error}") from error
+
+
+def _exactly(kind: Any, value: Any) -> Any:
+    if not isinstance(value, kind):
+        raise TypeError(f"expected {kind}, found {type(value).__name__}")
+    return value
+
+
+def _mapping(kind: Any, items: dict[Any, Any], metadata: Any) -> Any:
+    mapping = kind(_exactly(dict, items))
+    if metadata is not None:
+        mapping._metadata = metadata
+    return mapping
+
+
+def _bytes(data: str | torch.Tensor) -> bytes:
+    return base64.b64decode(data) if isinstance(data, str) else data.cpu().numpy().tobytes()
+
+
+def _numpy_dtype(description: Any) -> "np.dtype[Any]":
+    dtype: np.dtype[Any] = np.lib.format.descr_to_dtype(description)
+    if dtype.hasobject:
+        raise ValueError("an array of objects")
+    return dtype
+
+
+def _array(description: Any, shape: tuple[int, ...], fortran: bool, data: torch.Tensor) -> Any:
+    dtype = _numpy_dtype(description)
+    array = (data.cpu().numpy().view(dtype) if data.numel() else np.empty(0, dtype)).reshape(shape)
+    return np.asfortranarray(array) if fortran else array
+
+
+def _scalar(description: Any, data: bytes) -> Any:
+    dtype = _numpy_dtype(description)
+    return np.frombuffer(bytearray(_exactly(bytes, data)), dtype)[0] if dtype.itemsize else dtype.type()
+
+
+def _sparse(layout: str, shape: torch.Size, coalesced: bool, *parts: torch.Tensor) -> torch.Tensor:
+    if layout == "sparse_coo":
+        indices, values = parts
+        return torch.sparse_coo_tensor(indices, values, shape, is_coalesced=coalesced, check_invariants=True)
+    compressed, plain, values = parts
+    kind = _exactly(torch.layout, vars(torch)[layout])
+    return torch.sparse_compressed_tensor(compressed, plain, values, shape, layout=kind, check_invariants=True)
+
+
+def _quantized(integers: torch.Tensor, dtype: torch.dtype, shape: torch.Size, *parameters: Any) -> torch.Tensor:
+    if not integers.numel() <= shape.numel() <= 4 * integers.numel() or "qint" not in str(dtype).replace("qu", "q"):
+        raise ValueError("a quantized tensor does not match its integers")
+    return internals.quantized(integers, dtype, shape, *parameters)
+
+
+def _optimizer(saved: dict[str, Any]) -> dict[str, Any]:
+    groups = {index: {**settings, "params": []} for index, settings in saved["groups"].items()}
+    for name, (_, group, *_) in sorted(saved["params"].items(), key=lambda item: item[1][0]):
+        groups[str(group)]["params"].append(name)
+    firsts = {index.partition(":")[0]: index for index in reversed(groups)}.values()
+    used = [group for index, group in groups.items() if group["params"] or index in firsts]
+    return {"state": saved["state"] | saved["other_state"], "param_groups": used}
+
+
+def _generator(kind: str, state: torch.Tensor) -> Any:
+    if kind.startswith("torch"):
+        return state
+    plain = json.loads(_bytes(state))
+    return (plain[0], tuple(plain[1]), plain[2]) if kind == "python" else plain
+
+
+_BUILDERS: dict[str, Callable[..., Any]] = {
+    "float": lambda text: float(_exactly(str, text)),
+    "int": lambda text: int(text, 16),
+    "complex": complex,
+    "bytes": _bytes,
+    "bytearray": lambda data: bytearray(_bytes(data)),
+    "dict": lambda *fields: dict(zip(fields[::2], fields[1::2], strict=True)),
+    "OrderedDict": lambda items, metadata: _mapping(collections.OrderedDict, items, metadata),
+    "Counter": lambda items, metadata: _mapping(collections.Counter, items, metadata),
+    "defaultdict": lambda items, factory: collections.defaultdict(
+        factory and FACTORIES[factory], _exactly(dict, items)
+    ),
+    "deque": lambda items, maxlen: collections.deque(_exactly(list, items), maxlen),
+    "dtype": lambda name: _exactly(torch.dtype, vars(torch)[name]),
+    "qscheme": lambda name: _exactly(torch.qscheme, vars(torch)[name]),
+    "layout": lambda name: _exactly(torch.layout, vars(torch)[name]),
+    "device": lambda name: torch.device(_exactly(str, name)),
+    **PATHS,
+    **{name: lambda items, kind=kind: kind(**items) for name, kind in NAMESPACES.items()},
+    "ndarray": _array,
+    "scalar": _scalar,
+    "parameter": lambda tensor, requires_grad: torch.nn.Parameter(tensor.detach(), requires_grad),
+    "variable": lambda tensor, requires_grad: tensor.detach().requires_grad_(requires_grad),
+    "lazy": torch.nn.UninitializedParameter,
+    "meta": lambda dtype, shape: torch.empty(shape, dtype=DTYPES[dtype], device="meta"),
+    "nested": lambda *parts: torch.nested.nested_tensor([_exactly(torch.Tensor, part) for part in parts]),
+    "mkldnn": lambda dense: dense.to_mkldnn(),
+    "sparse": _sparse,
+    "quantized": _quantized,
+    "module": lambda saved: _mapping(collections.OrderedDict, saved["state"], saved["metadata"]),
+    "optimizer": _optimizer,
+    "stateful": lambda value: value,
+    "per_rank": lambda value: value,
+    "generator": _generator,
+}

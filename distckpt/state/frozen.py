@@ -1,0 +1,86 @@
+"""The parameters that `Trainable` leaves out, and the fingerprints that stand for them."""
+
+import logging
+from collections.abc import Collection, Iterable
+from typing import Any, NamedTuple
+
+import torch
+from xxhash import xxh3_64_hexdigest
+
+from distckpt.state import internals
+from distckpt.state.fingerprints import fingerprints, share_of_fingerprint
+from distckpt.state.modules import ModuleView
+from distckpt.state.tensors import is_dtensor, local_part
+from distckpt.state.wrappers import Trainable
+
+log = logging.getLogger("distckpt")
+
+
+class Share(NamedTuple):
+    """What one rank adds to a parameter's fingerprint. Replicas give equal shares, which count once."""
+
+    name: str
+    kind: str  # dtype and shape
+    where: str
+    term: int
+
+
+def left_out(trainable: Trainable, view: ModuleView, *, rebase: bool = False) -> set[str]:
+    """The frozen parameters that still have the values that they had at the last `rebase`, or when first seen."""
+    trainable.saved.update(name for name, p in view.parameters.items() if p.requires_grad or not _has_values(p))
+    before, names = dict(trainable.frozen), (view.parameters.keys() & view.state.keys()) - trainable.saved
+    _measure(trainable.frozen, view, names)
+    changed = set()
+    for name in () if rebase else names & before.keys():
+        old, new = before[name], trainable.frozen[name]
+        # All ranks see a new version alike, also those whose shard is empty.
+        if old.term != new.term or (old.version != new.version and is_dtensor(view.parameters[name])):
+            changed.add(name)
+    if changed:
+        log.info("%d frozen parameters, such as %s, have changed: saving them from now on", len(changed), min(changed))
+    trainable.saved |= changed
+    return names - changed
+
+
+def shares(module: object, view: ModuleView, names: Collection[str], path: str) -> list[Share]:
+    known = module.frozen if isinstance(module, Trainable) else {}
+    _measure(known, view, names)
+    return measured_shares(known, names, path)
+
+
+def measured_shares(known: dict[str, Any], names: Collection[str], path: str) -> list[Share]:
+    """From what `left_out` has just measured."""
+    return [Share(f"{path}/{name}", *known[name][-3:]) for name in sorted(names)]
+
+
+class _Measure(NamedTuple):
+    version: int
+    sample: int  # shows the changes that leave the version alone: through `.data`, or by a fused optimizer
+    dtype: torch.dtype
+    shape: torch.Size
+    kind: str
+    where: str
+    term: int
+
+
+def _measure(known: dict[str, Any], view: ModuleView, names: Collection[str]) -> None:
+    """Goes over a whole parameter only if it may have changed, so that a save's cost does not grow with the base."""
+    parameters = {name: view.parameters[name] for name in names}
+    held = [local_part(p)[0] if is_dtensor(p) else p for p in parameters.values()]
+    samples = fingerprints(held, [True] * len(held))
+    for (name, parameter), sample in zip(parameters.items(), samples, strict=True):
+        stamp = internals.version_of(parameter), sample, parameter.dtype, parameter.shape
+        if name not in known or known[name][: len(stamp)] != stamp:
+            kind, where = f"{parameter.dtype} {tuple(parameter.shape)}", str(local_part(parameter)[1])
+            known[name] = _Measure(*stamp, kind, where, share_of_fingerprint(parameter))
+
+
+def _has_values(parameter: torch.Tensor) -> bool:
+    return not (torch.nn.parameter.is_lazy(parameter) or parameter.is_meta) and parameter.layout is torch.strided
+
+
+def totals(all_shares: Iterable[Share]) -> dict[str, str]:
+    sums: dict[str, tuple[str, int]] = {}
+    for name, kind, _, term in sorted(set(all_shares)):
+        sums[name] = kind, (sums.get(name, (kind, 0))[1] + term) % 2**64
+    return {name: xxh3_64_hexdigest(f"{kind} {total}".encode()) for name, (kind, total) in sums.items()}

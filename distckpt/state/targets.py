@@ -1,0 +1,108 @@
+"""The memory into which saved tensors are to be read: live tensors where they fit, new ones where not."""
+
+import ctypes
+import mmap
+from collections.abc import Callable
+from functools import lru_cache
+from math import prod
+from typing import Any, NamedTuple
+
+import torch
+
+from distckpt.errors import StateMismatchError
+from distckpt.format.geometry import Box, Shape
+from distckpt.format.manifest import Manifest, TensorRecord
+from distckpt.state import tensors
+from distckpt.state.decode import codec_named, decode, nodes_in, options_of
+from distckpt.state.encode import Node, is_dense
+from distckpt.state.tensors import DTYPES, is_dtensor
+
+_HUGE_PAGE = 2 << 20
+_CPU = torch.device("cpu")
+_whole = lru_cache(maxsize=1024)(Box.whole)
+# Given a "tensor" node and its record, the live tensor whose device and sharding a new one should follow, if any.
+Template = Callable[[Node, TensorRecord], torch.Tensor | None]
+
+
+class Target(NamedTuple):
+    record: int
+    version: int
+    local: torch.Tensor
+    box: Box  # of the whole tensor
+
+
+class Targets:
+    def __init__(self, manifest: Manifest, rank: int | None, device: torch.device | None) -> None:
+        """`rank` is whose versions to take where ranks differed; None takes the lowest rank's."""
+        self.manifest, self.rank, self.device = manifest, rank, device
+        self.all: list[Target] = []
+        self._by_name: dict[str, torch.Tensor] = {}
+        self._claims: dict[tuple[int, int], tuple[str, torch.Tensor]] = {}
+
+    def record(self, name: str) -> TensorRecord:
+        return self.manifest.tensors[self.manifest.find(name, self.rank)[0]]
+
+    def claim(self, live: torch.Tensor, name: str, *, views: bool = False) -> str:
+        """The saved tensor that is to fill this memory: `name`, unless another came first.
+
+        With `views`, another view of the memory, such as a transpose, is no rival: it was stored apart.
+        """
+        local = tensors.local_part(live)[0]
+        address = local.data_ptr()
+        first, view = self._claims.setdefault((address, local.nbytes), (name, local)) if address else (name, local)
+        return name if first != name and first and views and _form(view) != _form(local) else first
+
+    def into(self, name: str, live: torch.Tensor) -> None:
+        if self._by_name.get(name) is not live:
+            self._by_name.setdefault(name, live)
+            local, box = tensors.box_of(live)
+            self.all.append(Target(*self.manifest.find(name, self.rank), local, box))
+
+    def value(self, node: Node, template: Template | None = None, rank: int | None = None) -> Callable[[], Any]:
+        """Make room for the tensors of a plain value. The result builds the value once they have been read."""
+        if type(node) is not list and type(node) is not dict:
+            return lambda: node
+        for found in nodes_in(node):
+            if found[0] == "tensor" and found[1] not in self._by_name:
+                self._allocate(found, template, self.rank if rank is None else rank)
+            elif found[0] == "custom":
+                codec_named(found[1])
+        return lambda: decode(node, lambda found: self._by_name[found[1]])
+
+    def _allocate(self, node: Node, template: Template | None, rank: int | None) -> None:
+        index, version = self.manifest.find(node[1], rank)
+        record, options = self.manifest.tensors[index], options_of(node)
+        if record.dtype not in DTYPES:
+            raise StateMismatchError(f"{record.name} has the dtype {record.dtype}, which this torch lacks: upgrade it")
+        like = template(node, record) if template else None
+        if like is not None and is_dtensor(like):
+            result = tensors.sharded_like(like, record.shape, DTYPES[record.dtype])
+            local, box = tensors.box_of(result)
+        else:
+            device = like.device if like is not None else self.device if "device" in options else None
+            local = result = _empty(record.shape, options.get("strides"), DTYPES[record.dtype], device)
+            box = _whole(record.shape)
+        if local.nbytes >= _HUGE_PAGE:
+            _advise_huge_pages(local)
+        self._by_name[node[1]] = result
+        self.all.append(Target(index, version, local, box))
+
+
+def _form(tensor: torch.Tensor) -> object:
+    return tensor.shape, tensor.stride(), tensor.dtype
+
+
+def _empty(shape: Shape, strides: Node, dtype: torch.dtype, device: torch.device | None) -> torch.Tensor:
+    if strides and len(strides) == len(shape) + 1 and prod(shape) and is_dense(shape, tuple(strides[1:])):
+        return torch.empty_strided(shape, strides[1:], dtype=dtype, device=device or _CPU)
+    return torch.empty(shape, dtype=dtype, device=device or _CPU)
+
+
+def _advise_huge_pages(tensor: torch.Tensor) -> None:
+    """Faulting in small pages one at a time would take longer than reading their contents."""
+    if tensor.is_cpu and hasattr(mmap, "MADV_HUGEPAGE") and (address := tensor.data_ptr()):
+        start = address - address % mmap.PAGESIZE
+        _LIBC.madvise(ctypes.c_void_p(start), ctypes.c_size_t(address + tensor.nbytes - start), mmap.MADV_HUGEPAGE)
+
+
+_LIBC = ctypes.CDLL(None)

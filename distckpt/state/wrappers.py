@@ -1,0 +1,62 @@
+"""Objects that only wrap what is to be saved."""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+from torch import nn
+
+from distckpt.errors import UnsupportedValueError
+from distckpt.state.internals import WRAPPERS, lineage
+
+_registered: dict[type, str] = {}
+
+
+@dataclass(frozen=True, eq=False)
+class PerRank:
+    """Marks an entry that is different on every rank. It can be resumed only on the same number of ranks."""
+
+    obj: Any
+
+
+@dataclass(eq=False)
+class Trainable:
+    """Marks a module of which only the buffers and the parameters that train are saved.
+
+    The others must come from elsewhere before `resume`, which checks them against their saved fingerprints. A parameter
+    that has once trained or been saved, or that changes after `resume`, is saved from then on even if it is frozen.
+    """
+
+    module: nn.Module
+    saved: set[str] = field(default_factory=set, init=False, repr=False)
+    frozen: dict[str, Any] = field(default_factory=dict, init=False, repr=False)  # what is known of their values
+
+    def __post_init__(self) -> None:
+        if not isinstance(unwrap(self.module), nn.Module):
+            raise UnsupportedValueError(f"Trainable takes an nn.Module, not a {type(self.module).__name__}")
+
+
+def register_wrapper(cls: type, attribute: str) -> None:
+    """Say that instances of `cls` only wrap their `attribute`, whose names are then used as they are."""
+    if not isinstance(cls, type) or not isinstance(attribute, str):
+        raise TypeError(f"register_wrapper takes a class and the name of an attribute, not {cls!r} and {attribute!r}")
+    _registered[cls] = attribute
+
+
+def registered_attributes() -> set[str]:
+    return set(_registered.values())
+
+
+def wrapped_attribute(obj: object) -> str | None:
+    """The attribute that `obj` wraps. Found by type, so a child that is merely named `module` keeps its name."""
+    cls = type(obj)
+    for base, name in zip(cls.__mro__, lineage(cls), strict=True):
+        if attribute := _registered.get(base) or WRAPPERS.get(name):
+            return attribute
+    return None
+
+
+def unwrap(obj: Any, *, modules: bool = True) -> Any:
+    """What is inside any wrappers. With `modules=False`, stops at the first module: it may hold state of its own."""
+    while (attribute := wrapped_attribute(obj)) and (modules or not isinstance(obj, nn.Module)):
+        obj = getattr(obj, attribute)
+    return obj
