@@ -1,0 +1,132 @@
+"""Put shards on further disks: which copy goes where, and streaming it there."""
+
+import heapq
+import json
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import NamedTuple
+
+from distckpt.background import spawn
+from distckpt.cluster.channel import Channel
+from distckpt.cluster.disks import Place
+from distckpt.cluster.ranks import members
+from distckpt.errors import CheckpointError, PeerError
+from distckpt.format.manifest import Shard
+from distckpt.format.shard import CHUNK, verified
+from distckpt.storage import Storage, aligned_buffer
+
+
+class Original(NamedTuple):
+    number: int
+    size: int
+    sender: int
+    disks: frozenset[int]  # that have it already
+
+
+class Copy(NamedTuple):
+    number: int
+    sender: int
+    receiver: int
+
+
+def plan_copies(originals: Iterable[Original], places: Sequence[Place], copies: int) -> list[Copy]:
+    """Bring each shard to `copies` disks: on a host that lacks it where possible, then evenly by bytes.
+
+    All ranks work through the result in its order, which rules out deadlock; each sender's n-th shard comes before
+    any sender's next, so that all of them send at once.
+    """
+    receivers: dict[int, list[tuple[int, int]]] = {}  # by disk, a heap of (bytes, rank)
+    for place in places:
+        receivers.setdefault(place.disk, []).extend((0, rank) for rank in members(place.ranks))
+    for heap in receivers.values():
+        heap.sort()
+    turns, turn, load = [], Counter[int](), Counter[int]()
+    for original in originals:
+        turn[original.sender] += 1
+        turns.append((turn[original.sender], original.sender, original))
+    plan = []
+    for _, sender, (number, size, _, disks) in sorted(turns):
+        holders, home = set(disks), min(disks)
+        while len(holders) < min(copies, len(receivers)):
+            hosts = {places[disk].host for disk in holders}
+            *_, disk = min(
+                (not places[disk].writable, places[disk].host in hosts, load[disk], (disk - home) % len(places), disk)
+                for disk in receivers
+                if disk not in holders
+            )
+            received, rank = receivers[disk][0]
+            heapq.heapreplace(receivers[disk], (received + size, rank))
+            # Rounded, so that shards of about one size go round the disks in a ring and none is left with only its own.
+            load[disk] += 1 << size.bit_length()
+            holders.add(disk)
+            plan.append(Copy(number, sender, rank))
+    return plan
+
+
+Source = Callable[[int], tuple[Shard, Iterable[memoryview]]]  # number -> the shard, and its header and chunks
+
+
+def exchange(
+    channel: Channel, plan: Sequence[Copy], source: Source, storage: Storage, name: Callable[[int], str]
+) -> None:
+    """Send and receive this rank's copies. A failure is raised only at the end, so that no peer is left waiting."""
+    outgoing = [copy for copy in plan if copy.sender == channel.rank]
+    incoming = [copy for copy in plan if copy.receiver == channel.rank]
+    if not outgoing and not incoming:
+        return
+    sent = spawn(lambda: [_send(channel, copy, source) for copy in outgoing])
+    buffer = aligned_buffer(CHUNK)
+    failures = [_receive(channel, copy, storage, name(copy.number), buffer) for copy in incoming]
+    for failure in filter(None, [*sent.result(), *failures]):
+        raise failure
+
+
+def _send(channel: Channel, copy: Copy, source: Source) -> Exception | None:
+    """Each part follows a message with its size. An empty message ends the shard, whole or not."""
+    failure = None
+    try:
+        shard, parts = source(copy.number)
+        channel.send_message(copy.receiver, json.dumps([shard.header_size, shard.data_size, shard.checksum]).encode())
+        for part in parts:
+            channel.send_message(copy.receiver, b"%d" % len(part))
+            channel.send(copy.receiver, part)
+    except PeerError:
+        raise
+    except Exception as error:
+        failure = error
+    channel.send_message(copy.receiver, b"")
+    return failure
+
+
+def _receive(channel: Channel, copy: Copy, storage: Storage, name: str, buffer: memoryview) -> Exception | None:
+    opening = channel.receive_message(copy.sender)
+    if not opening:
+        return None  # the sender reports why
+    header_size, data_size, checksum = json.loads(opening)
+    shard = Shard("", header_size, data_size, checksum, (), None)
+
+    def arriving() -> Iterator[memoryview]:
+        while size := int(channel.receive_message(copy.sender) or 0):
+            part = buffer[:size] if size <= len(buffer) else aligned_buffer(size)
+            channel.receive(copy.sender, part)
+            yield part
+            channel.watch.tick()
+
+    def whole() -> Iterator[memoryview]:
+        count = 0
+        for part in verified(parts, shard, f"the copy of {name} from rank {copy.sender}"):
+            count += len(part)
+            yield part
+        if count != shard.size:
+            raise CheckpointError(f"rank {copy.sender} could not send all of {name}")
+
+    parts = arriving()
+    try:
+        storage.write(name, whole())
+    except PeerError:
+        raise
+    except Exception as error:
+        for _ in parts:
+            pass
+        return CheckpointError(f"cannot write the copy {storage.path(name)}: {error}")
+    return None

@@ -1,0 +1,162 @@
+"""Bring the ranks of a process group together on connections of their own.
+
+Rank 0 leaves its address and a fresh nonce in the group's store. The training group itself carries nothing, so its
+backend, its later destruction and an earlier attempt's keys do not matter.
+"""
+
+import json
+import resource
+import secrets
+import socket
+import time
+from contextlib import suppress
+from typing import TYPE_CHECKING, Any
+
+from distckpt.cluster.channel import Channel
+from distckpt.cluster.links import POLL_SECONDS, Links, is_loopback, own_addresses
+from distckpt.cluster.ranks import describe, mask_of
+from distckpt.cluster.watch import Watch
+from distckpt.errors import InvalidArgumentError, PeerError
+
+if TYPE_CHECKING:
+    from torch.distributed import ProcessGroup
+    from torch.distributed.distributed_c10d import Store
+
+_ADVICE = "Every rank of the group must make the call: is it under `if rank == 0`?"
+
+
+class Cluster:
+    """The ranks that checkpoint together. One process is a world of one."""
+
+    def __init__(self, watch: Watch, links: Links | None, ranks: list[int] | None) -> None:
+        self.watch = watch
+        self.rank, self.world = watch.rank, watch.world
+        self.nonce = links.nonce if links else secrets.token_hex(16)
+        self.global_ranks = ranks  # each rank's number in the default group; None without torch.distributed
+        self._links = links
+        self._channels: dict[str, Channel] = {}
+
+    @staticmethod
+    def alone(timeout: float = 600) -> "Cluster":
+        return Cluster(Watch(0, 1, timeout), None, None)
+
+    @staticmethod
+    def join(group: "ProcessGroup | None", timeout: float) -> "Cluster":
+        import torch.distributed as dist
+
+        if not (dist.is_available() and dist.is_initialized()):
+            return Cluster.alone(timeout)
+        group = dist.group.WORLD if group is None else group
+        if not isinstance(group, dist.ProcessGroup):
+            raise InvalidArgumentError(f"rank {dist.get_rank()} is not a member of process_group")
+        ranks = dist.get_process_group_ranks(group)
+        watch = Watch(dist.get_rank(group), len(ranks), timeout)
+        links = connect(watch, _store_of(group), f"distckpt/{ranks[0]}") if len(ranks) > 1 else None
+        return Cluster(watch, links, ranks)
+
+    def channel(self, name: str) -> Channel:
+        """Each thread that communicates has its own: "caller", "writer" or "mirror"."""
+        return self._channels.setdefault(name, Channel(name, self._links, self.watch))
+
+    def close(self) -> None:
+        self.watch.close()
+        if self._links:
+            self._links.close()
+
+    def __enter__(self) -> "Cluster":
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+
+def _store_of(group: "ProcessGroup") -> "Store":
+    from torch.distributed import distributed_c10d
+
+    public = hasattr(group, "get_group_store")  # torch 2.6 has only the private way
+    return group.get_group_store() if public else distributed_c10d._get_process_group_store(group)
+
+
+def connect(watch: Watch, store: "Store", key: str) -> Links:
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    if 0 <= soft < (needed := 4 * watch.world + 256):
+        with suppress(OSError, ValueError):
+            resource.setrlimit(resource.RLIMIT_NOFILE, (needed if hard < 0 else min(needed, hard), hard))
+    links, deadline = Links(watch.rank), time.monotonic() + watch.timeout
+    try:
+        watch.start(
+            _follow(links, store, key, deadline) if watch.rank else _lead(links, store, key, watch.world, deadline)
+        )
+    except BaseException as error:
+        links.close()
+        if isinstance(error, OSError | RuntimeError):  # the store raises RuntimeError
+            raise PeerError(f"rank {watch.rank} could not meet the other ranks: {error}") from error
+        raise
+    return links
+
+
+def _lead(links: Links, store: "Store", key: str, world: int, deadline: float) -> dict[int, socket.socket]:
+    links.admit(secrets.token_hex(16))
+    store.set(key, json.dumps([[links.address] if links.address else own_addresses(), links.port, links.nonce]))
+    with links.arrival:
+        links.arrival.wait_for(lambda: len(links.incoming) == world - 1, deadline - time.monotonic())
+        others = {rank: link for (_, rank), link in links.incoming.items()}
+    failure = None
+    if absent := mask_of(rank for rank in range(1, world) if rank not in others):
+        failure = (
+            f"{describe(absent)} did not arrive in time, or cannot reach rank 0 (set GLOO_SOCKET_IFNAME). {_ADVICE}"
+        )
+    else:
+        links.peers = [("", links.port), *(tuple(_read(others[rank], rank, deadline + 5)) for rank in range(1, world))]
+    for link in others.values():
+        _write(link, [failure, links.peers])
+    if failure:
+        raise PeerError(failure)
+    return others
+
+
+def _follow(links: Links, store: "Store", key: str, deadline: float) -> dict[int, socket.socket]:
+    pause, began = 0.002, time.monotonic()
+    while not (found := _find_leader(links, store, key)):
+        if time.monotonic() > deadline:
+            raise PeerError(f"rank 0 did not arrive in time, or cannot be reached (set GLOO_SOCKET_IFNAME). {_ADVICE}")
+        time.sleep(pause := min(1.5 * pause, POLL_SECONDS))
+    link, leader, nonce = found
+    links.outgoing["watch", 0] = link
+    links.admit(nonce)
+    _write(link, [links.address or link.getsockname()[0], links.port])
+    failure, peers = _read(link, 0, time.monotonic() + deadline - began + 5)
+    if failure:
+        raise PeerError(failure)
+    # A rank that reached rank 0 over loopback is on rank 0's host.
+    links.peers = [(leader if not host or is_loopback(host) else host, port) for host, port in peers]
+    return {0: link}
+
+
+def _find_leader(links: Links, store: "Store", key: str) -> tuple[socket.socket, str, str] | None:
+    if store.check([key]):
+        addresses, port, nonce = json.loads(store.get(key))
+        for address in addresses:
+            with suppress(OSError):
+                return links.dial((address, port), nonce, "watch"), address, nonce
+    return None
+
+
+def _write(link: socket.socket, value: Any) -> None:
+    text = json.dumps(value).encode()
+    link.sendall(len(text).to_bytes(8, "little") + text)
+
+
+def _read(link: socket.socket, peer: int, deadline: float) -> Any:
+    def exactly(count: int) -> bytes:
+        data = b""
+        while len(data) < count:
+            if time.monotonic() > deadline:
+                raise PeerError(f"rank {peer} froze while the ranks were connecting")
+            with suppress(BlockingIOError):
+                if not (more := link.recv(count - len(data))):
+                    raise PeerError(f"rank {peer} died while the ranks were connecting")
+                data += more
+        return data
+
+    return json.loads(exactly(int.from_bytes(exactly(8), "little")))
