@@ -1,0 +1,272 @@
+"""Carry out the read plan: read, pass on, check, and try other copies of whatever was damaged."""
+
+import errno
+import threading
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from concurrent.futures import Future, wait
+from contextlib import contextmanager
+from functools import partial, reduce
+from operator import or_
+
+from distckpt.background import Workers
+from distckpt.cluster import Channel, Disks
+from distckpt.cluster.ranks import Ranks, has, members
+from distckpt.errors import CheckpointError, CorruptCheckpointError, UnreachableError
+from distckpt.format.catalog import Catalog
+from distckpt.format.folder import shard_name
+from distckpt.format.manifest import Manifest
+from distckpt.format.shard import BLOCK, SUM, checksums, parse_header, read_header
+from distckpt.restore.plan import Needs, Transfer, own_reads, plan_transfers, united
+from distckpt.storage import Reader, aligned_buffer
+
+THREADS = 4
+REMOTE_THREADS = 8  # a request to an object store spends most of its time waiting
+OPEN_FILES = 64
+STOP_SECONDS = 2.0  # for reads in flight after an interruption
+Sink = Callable[[int, int, memoryview], None]  # shard, offset in its data, checked bytes
+
+
+class Shards:
+    """The shards of one checkpoint, wherever they are."""
+
+    def __init__(self, channel: Channel, disks: Disks, catalog: Catalog, manifest: Manifest) -> None:
+        self.channel, self.disks, self.manifest = channel, disks, manifest
+        self.holders = catalog.holders(manifest.commit)
+        self.present = catalog.holders(manifest.commit, any_size=True)
+        self.damaged: dict[tuple[int, int], str] = {}  # (shard, place) -> what is wrong; the same on every rank
+        self._folder = catalog.folders[manifest.commit.id]
+        self._sums: dict[tuple[int, int], bytes] = {}
+
+    def name(self, shard: int) -> str:
+        return shard_name(self._folder, self.manifest.commit.id, shard)
+
+    def read(self, needs: Sequence[Needs], sink: Sink) -> None:
+        """Collective. Gives `sink` every needed block, or raises on all ranks."""
+        places = self.disks.places
+        sources = [[place for place in found if not places[place].mirror] or found for found in self.holders]
+        untried: dict[int, list[int]] = {}
+        unreached: dict[int, str] = {}
+        while True:
+            with _Pass(self, sources, sink) as this:
+                this.run(needs)
+            reports = [report for report, _ in self.channel.agree_on_parts(this.report)]
+            self.damaged |= {(shard, place): why for kind, shard, place, why in reports if kind == "damaged"}
+            unreached |= {shard: why for kind, shard, _, why in reports if kind == "unreached"}
+            lacking = sorted({shard for kind, shard, _, _ in reports if kind == "lacking"})
+            if not lacking:
+                return
+            # One copy at a time from here on: two that are damaged in different blocks still make a whole.
+            for shard in lacking:
+                left = untried.setdefault(shard, sorted(self.holders[shard], key=lambda p: (shard, p) in self.damaged))
+                left[:] = [place for place in left if [place] != sources[shard]]
+                if not left and shard in unreached:
+                    raise UnreachableError(unreached[shard])
+                if not left:
+                    reasons = [why for (number, _), why in sorted(self.damaged.items()) if number == shard]
+                    raise CorruptCheckpointError("; ".join(reasons) or self.missing([shard]))
+                sources[shard] = left[:1]
+            needs = [{shard: united(spans) for shard, spans in this.missing.items()}]
+
+    def missing(self, shards: Sequence[int]) -> str:
+        files = [f"{self.name(shard)} (written on {self.manifest.shards[shard].host})" for shard in shards]
+        more = f" and {len(files) - 10} more" if len(files) > 10 else ""
+        return f"no disk has a whole {', '.join(files[:10])}{more}"
+
+    def open(self, shard: int, place: int, cached: bool) -> tuple[Reader, bytes]:
+        storage = self.disks.mine[place].storage
+        reader = storage.open(self.name(shard), cached=cached)
+        try:
+            if (shard, place) not in self._sums:
+                record, path = self.manifest.shards[shard], storage.path(self.name(shard))
+                self._sums[shard, place] = parse_header(read_header(reader, record, path), record, path)
+        except BaseException:
+            reader.close()
+            raise
+        return reader, self._sums[shard, place]
+
+
+class _Pass:
+    """One attempt at every needed block. It never stops short, since other ranks wait for what it is to send."""
+
+    def __init__(self, shards: Shards, sources: list[list[int]], sink: Sink) -> None:
+        self.shards, self.channel, self.sink = shards, shards.channel, sink
+        self.missing: Needs = {}
+        self._places = places = shards.disks.places
+        self._mine: list[int | None] = [
+            next((place for place in found if place in shards.disks.mine), None) for found in sources
+        ]
+        self._holders: list[Ranks] = [_union(places[place].ranks for place in found) for found in sources]
+        self._faults: dict[tuple[int, int], tuple[str, str]] = {}  # (shard, place) -> kind, message
+        self._failure: BaseException | None = None
+        self._cached = False
+        self._blocks = 0  # in the largest transfer
+        self._open: dict[int, tuple[Reader, bytes]] = {}
+        self._given_up: set[int] = set()
+        self._locks = [threading.Lock() for _ in sources]
+        remote = any(place is not None and places[place].shared for place in set(self._mine))
+        self._threads = REMOTE_THREADS if remote else THREADS
+        self._workers = Workers("read", self._threads)
+        self._free: list[memoryview] = []
+        self._busy: deque[tuple[Future[None], memoryview]] = deque()
+        self._jobs: list[Future[None]] = []  # all that may be in flight
+        self._stopped = False
+
+    def __enter__(self) -> "_Pass":
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self._stopped = True  # after an interruption, no thread may go on writing into the user's tensors
+        self._workers.close()
+        # Nor may one be left inside torch, which would abort the process at exit, or reading a closed descriptor.
+        wait(self._jobs, STOP_SECONDS)
+        for reader, _ in list(self._open.values()):
+            reader.close()
+
+    def run(self, needs: Sequence[Needs]) -> None:
+        # A shard that every rank has on its own host needs no plan. Any other is read once, for all who need it.
+        near = {
+            shard
+            for shard, place in enumerate(self._mine)
+            if place is not None and not self._places[place].shared and self._holders[shard] == self.channel.everyone
+        }
+        far = [{shard: spans for shard, spans in part.items() if shard not in near} for part in needs]
+        pooled = self.channel.agree_on_parts(lambda: [sorted(part.items()) for part in far if part])
+        own: Needs = {}
+        for part in needs:
+            own |= {shard: united([*own.get(shard, ()), *spans]) for shard, spans in part.items() if shard in near}
+        # When many ranks of a host read the same bytes, the page cache serves all but the first.
+        self._cached = any(self._places[place].ranks.bit_count() > 2 for place in self.shards.disks.mine)
+        sizes = [sum(stop - start for spans in part.values() for start, stop in spans) for part in needs]
+        self._cached &= 2 * sizes[0] > sum(sizes)
+
+        for shard, spans in ((shard, spans) for part in far for shard, spans in part.items()):
+            if not self._holders[shard]:
+                self.missing[shard] = spans
+        wants = [({shard: spans for shard, spans in part if self._holders[shard]}, ranks) for part, ranks in pooled]
+        shared, alone = plan_transfers(wants, self._holders, self.channel.rank), own_reads(own, self.channel.rank)
+        self._blocks = max((transfer.stop - transfer.start for transfer in (*shared, *alone)), default=0)
+        self._exchange(shared)
+        for transfer in alone:
+            self._submit(partial(self._read_and_deliver, transfer), self._buffer())
+        self._drain(0)
+
+    def report(self) -> list[tuple[str, int, int, str]]:
+        if self._failure:
+            raise self._failure
+        faults = [(kind, shard, place, why) for (shard, place), (kind, why) in self._faults.items()]
+        return [*faults, *(("lacking", shard, 0, "") for shard in self.missing)]
+
+    def _exchange(self, transfers: list[Transfer]) -> None:
+        rank = self.channel.rank
+        to_read = (transfer for transfer in transfers if transfer.reader == rank)
+        ahead: deque[tuple[Future[None], memoryview]] = deque()
+        for transfer in transfers:
+            while len(ahead) < self._threads and (upcoming := next(to_read, None)):
+                buffer = self._buffer()
+                ahead.append((self._start(partial(self._read, upcoming, buffer)), buffer))
+            if transfer.reader == rank:
+                future, buffer = ahead.popleft()
+                self.channel.watch.result(future, self.channel.name, self.channel.what)
+            else:
+                buffer = self._buffer()
+            if transfer.receivers != 1 << transfer.reader:
+                self.channel.broadcast(self._message(transfer, buffer), transfer.reader, members(transfer.receivers))
+            if has(transfer.receivers, rank):
+                self._submit(partial(self._deliver, transfer, checked=transfer.reader == rank), buffer)
+            else:
+                self._free.append(buffer)
+
+    def _buffer(self) -> memoryview:
+        self._drain(self._threads)
+        return self._free.pop() if self._free else aligned_buffer(self._blocks * (BLOCK + SUM) + 1)
+
+    def _submit(self, job: Callable[[memoryview], None], buffer: memoryview) -> None:
+        self._busy.append((self._start(partial(job, buffer)), buffer))
+
+    def _start(self, job: Callable[[], None]) -> "Future[None]":
+        future = self._workers.submit(job)
+        self._jobs = [*(other for other in self._jobs if not other.done()), future]
+        return future
+
+    def _drain(self, leave: int) -> None:
+        while len(self._busy) > leave or (self._busy and self._busy[0][0].done()):
+            future, buffer = self._busy.popleft()
+            self.channel.watch.result(future, self.channel.name, self.channel.what)
+            self._free.append(buffer)
+
+    def _size(self, transfer: Transfer) -> int:
+        return (
+            min(transfer.stop * BLOCK, self.shards.manifest.shards[transfer.shard].data_size) - transfer.start * BLOCK
+        )
+
+    def _message(self, transfer: Transfer, buffer: memoryview) -> memoryview:
+        """The data, the checksums that its blocks should have, and a byte: whether the reader found them so."""
+        return buffer[: self._size(transfer) + (transfer.stop - transfer.start) * SUM + 1]
+
+    def _read(self, transfer: Transfer, buffer: memoryview) -> None:
+        shard, size, message = transfer.shard, self._size(transfer), self._message(transfer, buffer)
+        place = self._mine[shard]
+        assert place is not None
+        path = self.shards.disks.mine[place].storage.path(self.shards.name(shard))
+        message[size:] = bytes(len(message) - size)
+        if self._stopped or shard in self._given_up:
+            return
+        try:
+            with self._file(shard, place) as (reader, sums):
+                reader.read_into(
+                    self.shards.manifest.shards[shard].header_size + transfer.start * BLOCK, message[:size]
+                )
+            message[size:-1] = sums[transfer.start * SUM : transfer.stop * SUM]
+            message[-1] = checksums(message[:size]) == message[size:-1]
+            if not message[-1]:
+                self._faults[shard, place] = "damaged", f"{path} is damaged: its data does not match its checksums"
+        except (CorruptCheckpointError, OSError, EOFError) as error:
+            kind = "damaged" if _is_damage(error, self._places[place].shared) else "unreached"
+            self._faults[shard, place] = kind, str(error) if path in str(error) else f"cannot read {path}: {error}"
+            self._given_up.add(shard)
+        self.channel.watch.tick()
+
+    def _deliver(self, transfer: Transfer, buffer: memoryview, *, checked: bool) -> None:
+        size, message = self._size(transfer), self._message(transfer, buffer)
+        data, expected = message[:size], bytes(message[size:-1])
+        found = expected if checked and message[-1] else checksums(data)
+        if message[-1] and found != expected:
+            self._failure = CheckpointError(
+                f"{self.shards.name(transfer.shard)} was damaged on its way from rank {transfer.reader}"
+            )
+        blocks = range(transfer.stop - transfer.start)
+        good = [i for i in blocks if found[i * SUM : (i + 1) * SUM] == expected[i * SUM : (i + 1) * SUM]]
+        for block in set(blocks).difference(good):
+            self.missing.setdefault(transfer.shard, []).append((transfer.start + block, transfer.start + block + 1))
+        try:
+            for start, stop in () if self._stopped else united((block, block + 1) for block in good):
+                self.sink(transfer.shard, (transfer.start + start) * BLOCK, data[start * BLOCK : stop * BLOCK])
+        except Exception as error:
+            self._failure = error
+
+    def _read_and_deliver(self, transfer: Transfer, buffer: memoryview) -> None:
+        self._read(transfer, buffer)
+        self._deliver(transfer, buffer, checked=True)
+
+    @contextmanager
+    def _file(self, shard: int, place: int) -> Iterator[tuple[Reader, bytes]]:
+        with self._locks[shard]:
+            opened = self._open.get(shard) or self.shards.open(shard, place, self._cached)
+            if len(self._open) < OPEN_FILES:
+                self._open[shard] = opened
+        try:
+            yield opened
+        finally:
+            if self._open.get(shard) is not opened:
+                opened[0].close()
+
+
+def _is_damage(error: BaseException, shared: bool) -> bool:
+    """Only lost bytes may send a job back to an older step. Storage that cannot be reached may hold them all."""
+    lost = isinstance(error, CorruptCheckpointError | EOFError | FileNotFoundError | IsADirectoryError)
+    return lost or (not shared and getattr(error, "errno", None) in (errno.EIO, errno.EBADMSG, 117))  # 117: EUCLEAN
+
+
+def _union(masks: Iterable[Ranks]) -> Ranks:
+    return reduce(or_, masks, 0)
