@@ -1,0 +1,72 @@
+"""Folders written by `torch.distributed.checkpoint`: `.metadata` says where each chunk lies, as a small torch file."""
+
+import math
+from typing import Any
+
+import torch
+
+from distckpt.state.lazy import LazyTensor
+from distckpt.weights.blobs import Blob, ComputedTensor, parsing
+from distckpt.weights.pickles import Opaque
+from distckpt.weights.torchfiles import read_pickled
+
+
+def is_metadata(value: Any) -> bool:
+    return isinstance(value, Opaque) and value.name == "torch.distributed.checkpoint.metadata.Metadata"
+
+
+def file_names(metadata: Opaque) -> list[str]:
+    return sorted({place.state["relative_path"] for place in metadata.state["storage_data"].values()})
+
+
+def read_tree(metadata: Opaque, files: dict[str, Blob]) -> dict[Any, Any]:
+    chunks: dict[str, dict[tuple[int, ...], Blob]] = {}
+    for index, place in metadata.state["storage_data"].items():
+        if place.state.get("transform_descriptors"):
+            raise ValueError("its chunks are compressed or encrypted by an extension")
+        blob = files[place.state["relative_path"]].part(place.state["offset"], place.state["length"])
+        chunks.setdefault(index.state["fqn"], {})[tuple(index.state.get("offset") or ())] = blob
+    tree: dict[Any, Any] = {}
+    for name, item in metadata.state["state_dict_metadata"].items():
+        *parents, last = (metadata.state.get("planner_data") or {}).get(name, (name,))
+        node = tree
+        for key in parents:
+            node = node.setdefault(key, {})
+        is_tensor = item.name.endswith(".TensorStorageMetadata")
+        node[last] = _tensor(name, item.state, chunks[name]) if is_tensor else read_pickled(chunks[name][()])[1]
+    return {key: _with_lists(value) for key, value in tree.items()}
+
+
+def _with_lists(node: Any) -> Any:
+    """In DCP's paths the keys of dicts are strings, so numbers are positions in lists."""
+    if type(node) is not dict or not node:
+        return node
+    if set(node) == set(range(len(node))):
+        return [_with_lists(node[position]) for position in range(len(node))]
+    return {key: _with_lists(value) for key, value in node.items()}
+
+
+def _tensor(name: str, item: dict[str, Any], blobs: dict[tuple[int, ...], Blob]) -> LazyTensor:
+    properties = item["properties"].state
+    dtype = properties["dtype"] if isinstance(properties, dict) else properties[0]
+    boxes = {tuple(chunk.state["offsets"]): tuple(chunk.state["sizes"]) for chunk in item["chunks"]}
+    if sum(map(math.prod, boxes.values())) != math.prod(item["size"]):
+        raise ValueError(f"the chunks of {name} do not add up to it")
+    if sum(blob.size for blob in blobs.values()) < math.prod(item["size"]) * dtype.itemsize:
+        raise ValueError(f"{name} is larger than the files that hold it")
+
+    def chunk(offsets: tuple[int, ...]) -> torch.Tensor:
+        with parsing(f"The chunk of {name} at {offsets}"):
+            tensor: torch.Tensor = read_pickled(blobs[offsets])[1].read()
+            return tensor.view(boxes[offsets])
+
+    def compute() -> torch.Tensor:
+        if len(boxes) == 1:
+            return chunk(*boxes)
+        whole = torch.empty(item["size"], dtype=dtype, device="cpu")
+        for offsets, sizes in boxes.items():
+            if all(sizes):
+                whole[tuple(slice(at, at + size) for at, size in zip(offsets, sizes, strict=True))] = chunk(offsets)
+        return whole
+
+    return ComputedTensor(item["size"], dtype, compute)

@@ -1,0 +1,140 @@
+"""Find the main file of a folder, and recognise a file's format by its content."""
+
+import json
+import math
+from collections.abc import Callable
+from pathlib import Path, PurePosixPath
+from typing import Any
+
+import torch
+
+from distckpt.errors import CheckpointError, CheckpointNotFoundError, CorruptCheckpointError
+from distckpt.format.shard import DTYPE_CODES
+from distckpt.state.lazy import LazyTensor
+from distckpt.weights import dcp
+from distckpt.weights.blobs import Blob, StoredTensor, parsing
+from distckpt.weights.pickles import DTYPES
+from distckpt.weights.torchfiles import read_pickled
+
+Files = dict[str, Path]  # by name within their folder, the main file first
+SINGLE = "."  # the name of a main file that the user named directly
+
+# Among Hugging Face's names the order is that of `from_pretrained`, so that both load the same weights.
+_MAIN_FILES = (
+    "model.safetensors",
+    "model.safetensors.index.json",
+    "pytorch_model.bin",
+    "pytorch_model.bin.index.json",
+    "diffusion_pytorch_model.safetensors",
+    "diffusion_pytorch_model.safetensors.index.json",
+    "adapter_model.safetensors",
+    ".metadata",
+    "last_checkpoint",
+    "last.ckpt",
+)
+_SAFETENSORS_DTYPES = {
+    **{code: name for name, code in DTYPE_CODES.items()},
+    **{f"U{bits}": f"uint{bits}" for bits in (16, 32, 64)},
+    "C64": "complex64",
+    "F8_E4M3FNUZ": "float8_e4m3fnuz",
+    "F8_E5M2FNUZ": "float8_e5m2fnuz",
+    "F8_E8M0": "float8_e8m0fnu",
+}
+_IMPOSTORS = {
+    b"version https://git-lfs": "a Git LFS pointer. Run `git lfs pull` to get the file itself",
+    b"<": "an HTML or XML page, probably a server's error or login page. Check the address and download it again",
+    b"\x1f\x8b": "a gzip archive. Unpack it first",
+}
+
+
+def files_in(folder: object, has: Callable[[str], bool], get: Callable[[str], Path]) -> Files:
+    """The checkpoint in a folder. `has` says whether the folder has a file, and `get` where that is on this machine."""
+    name = next(filter(has, _MAIN_FILES), None)
+    if name is None:
+        raise CheckpointNotFoundError(
+            f"{folder} holds no distckpt checkpoint and none of {', '.join(_MAIN_FILES)}. Name the file to load."
+        )
+    if name == "last_checkpoint":
+        # mmengine writes an absolute path, which is wrong once the folder has moved.
+        name = PurePosixPath(Blob.of_file(get(name)).read(4096).decode(errors="replace").strip()).name
+        if not name or not has(name):
+            raise CheckpointNotFoundError(f"{folder}: last_checkpoint names {name!r}, which is not there.")
+    return files_beside(get(name), get, name)
+
+
+def files_beside(main: Path, get: Callable[[str], Path], name: str = SINGLE) -> Files:
+    """A main file, and the others that it names."""
+    with parsing(main):
+        blob, names = Blob.of_file(main), []
+        if _is_json(blob):
+            names = sorted(set(_weight_map(blob).values()))
+        elif b"torch.distributed.checkpoint.metadata" in blob.read(64):
+            names = dcp.file_names(read_pickled(blob)[1])
+        for other in names:
+            if other.startswith("/") or other == SINGLE or ".." in other.split("/"):
+                raise ValueError(f"it points outside its folder, to {other!r}")
+    return {name: main} | {other: get(other) for other in names}
+
+
+def read_files(files: Files) -> tuple[str, Any]:
+    """The name of the format, and the contents with lazy tensors."""
+    main = next(iter(files.values()))
+    if absent := [name for name, path in files.items() if not path.is_file()]:
+        raise CorruptCheckpointError(f"{main} needs {', '.join(absent[:10])} beside it. Copy the whole folder.")
+    with parsing(main):
+        blob, blobs = Blob.of_file(main), {name: Blob.of_file(path) for name, path in list(files.items())[1:]}
+        if _is_json(blob):
+            shards = {name: _read_single(shard) for name, shard in blobs.items()}
+            tree = {name: shards[shard][1][name] for name, shard in _weight_map(blob).items()}
+            return f"{next(iter(shards.values()))[0]}-index", tree
+        kind, tree = _read_single(blob)
+        return ("dcp", dcp.read_tree(tree, blobs)) if dcp.is_metadata(tree) else (kind, tree)
+
+
+def refuse_impostors(head: bytes, label: str) -> None:
+    """Name what people get instead of a checkpoint, given a file's first bytes."""
+    if not head:
+        raise CorruptCheckpointError(f"{label} is empty. Copy or download it again.")
+    for start, what in _IMPOSTORS.items():
+        if head.removeprefix(b"\xef\xbb\xbf").lstrip().startswith(start) and not _is_safetensors(head):
+            raise CorruptCheckpointError(f"{label} is not a checkpoint but {what}.")
+
+
+def _is_safetensors(head: bytes) -> bool:
+    return head[4:9] == b"\0\0\0\0{"
+
+
+def _is_json(blob: Blob) -> bool:
+    head = blob.read(8)  # a safetensors file may start with a brace too, but the length of its header has zeros
+    return head.lstrip().startswith(b"{") and b"\0" not in head
+
+
+def _weight_map(blob: Blob) -> dict[str, str]:
+    index: dict[str, dict[str, str]] = json.loads(blob.read())
+    if not index.get("weight_map"):
+        raise CheckpointError(f"{blob.label} is JSON, but not an index of weights. Name the weights or their folder.")
+    return index["weight_map"]
+
+
+def _read_single(blob: Blob) -> tuple[str, Any]:
+    head = blob.read(512)
+    refuse_impostors(head, blob.label)
+    with parsing(blob.label):
+        return ("safetensors", _read_safetensors(blob)) if _is_safetensors(head) else read_pickled(blob)
+
+
+def _read_safetensors(blob: Blob) -> dict[str, LazyTensor]:
+    """The library maps the file, which is slow on network filesystems and keeps every page read in the process."""
+    length = int.from_bytes(blob.read(8), "little")
+    header = json.loads(blob.part(8, length).read())
+    notes = header.pop("__metadata__", None) or {}
+    tensors: dict[str, LazyTensor] = {}
+    for name, item in header.items():
+        dtype: torch.dtype = DTYPES[f"torch.{_SAFETENSORS_DTYPES[item['dtype']]}"]
+        start, end = item["data_offsets"]
+        if start < 0 or end - start != math.prod(item["shape"]) * dtype.itemsize:
+            raise ValueError(f"the size of {name} does not fit its shape")
+        tensors[name] = StoredTensor(blob.part(8 + length + start, end - start), dtype, item["shape"])
+    # `save_model` stores tied weights once, and notes the other names.
+    tied = {name: tensors[stored] for name, stored in notes.items() if stored in tensors and name != "format"}
+    return tensors | {name: tensor for name, tensor in tied.items() if name not in tensors}

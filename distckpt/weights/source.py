@@ -1,0 +1,139 @@
+"""An opened checkpoint of any format, and one set of weights out of it."""
+
+import copy
+from collections import deque
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+from distckpt.errors import CheckpointError
+from distckpt.format.catalog import Location
+from distckpt.restore.checkpoint import open_checkpoint
+from distckpt.restore.choose import Step
+from distckpt.state.lazy import LazyTensor
+from distckpt.weights import entries, formats, names
+from distckpt.weights.blobs import parsing
+from distckpt.weights.checksums import Checksum
+from distckpt.weights.downloads import redacted
+from distckpt.weights.pickles import Opaque
+from distckpt.weights.schemes import Found, locate
+
+
+@dataclass(frozen=True)
+class Weights:
+    state: dict[str, Any]  # lazy tensors, and the other values that modules keep
+    metadata: Mapping[str, Any]
+    extras: dict[str, Any] = field(default_factory=dict)  # what else the file holds
+    optional: tuple[str, ...] = ()  # patterns of the names that this kind of file lacks, or has to spare
+
+    def moved(self, origins: names.Origins) -> "Weights":
+        state = {new: self.state[old] for new, old in origins.items()}
+        return replace(self, state=state, metadata=names.moved_metadata(self.metadata, origins))
+
+    @staticmethod
+    def of(node: Any) -> "Weights":
+        flat = entries.flatten(node)
+        state = {name: value for name, value in flat.items() if entries.is_module_state(name, value)}
+        # `load_state_dict(assign=True)` leaves a mark, which would have our load replace the parameters too.
+        metadata = {
+            path: {key: value for key, value in record.items() if key != "assign_to_params_buffers"}
+            for path, record in entries.children(getattr(node, "_metadata", None)).items()
+            if isinstance(record, Mapping)
+        }
+        extras = {name: value for name, value in flat.items() if name not in state}
+        return Weights(state, metadata, extras)
+
+
+@dataclass(frozen=True)
+class Source:
+    label: str
+    format: str
+    tree: Any = field(repr=False)  # tensors are LazyTensors, and objects that were passed over are Opaque
+    keep: object = field(default=None, repr=False)  # files that came from other ranks last as long as this
+
+    def weights(self, entry: entries.Entry = None) -> Weights:
+        """Under the file's own names, less what its kind of file is known to carry in vain."""
+        with parsing(self.label):
+            keys = entries.choose(self.tree, entry, self.label)
+            weights = Weights.of(entries.descend(self.tree, keys))
+        top = entries.children(self.tree)
+        state = weights.state
+        optional: tuple[str, ...] = ()
+        if keys == ("model_state",) and ("cfg" in top or self.label.endswith(".pyth")):  # pycls
+            optional = ("*num_batches_tracked",)
+            state = {name: value for name, value in state.items() if not names.matches(name, optional)}
+        elif self.format == "pickle" and keys in ((), ("blobs",)):  # Caffe2, where a momentum is beside its parameter
+            momenta = {f"{name}_momentum" for name in state}
+            state = {name: value for name, value in state.items() if name not in momenta}
+        elif {"visual.conv1.weight", "text_projection"} <= state.keys():  # OpenAI's CLIP
+            optional = ("input_resolution", "context_length", "vocab_size")
+        extras = {
+            entries.dotted((*keys[:depth], key)): value
+            for depth in range(len(keys))
+            for key, value in entries.children(entries.descend(self.tree, keys[:depth])).items()
+            if key != keys[depth]
+        }
+        return Weights(state, weights.metadata, extras | weights.extras, optional)
+
+    def state_dict(self, entry: entries.Entry = None) -> dict[str, LazyTensor]:
+        """The tensors of one set of weights, under names free of wrappers."""
+        state = self.weights(entry).state
+        refuse_opaque({name: value for name, value in state.items() if entries.is_odd_tensor(value)}, self.label)
+        tensors = {name: value for name, value in state.items() if isinstance(value, LazyTensor)}
+        return {new: tensors[old] for new, old in names.unwrapped(tensors).items()}
+
+
+def open_source(source: Location, *, step: Step = None, checksum: str | None = None) -> Source:
+    """Open a checkpoint of any known format in this process. Tensors stay in their files until they are read."""
+    return open_found(locate(source, checksum), source, step, checksum)
+
+
+def open_found(found: Found, source: Location, step: Step, checksum: str | None) -> Source:
+    label = redacted(source)
+    if checksum and (isinstance(found, str) or len(found) > 1):
+        raise CheckpointError(f"`checksum` is that of one file, and {label} is a checkpoint of several.")
+    if isinstance(found, str):
+        checkpoint = open_checkpoint(found, step)
+        return Source(label, "distckpt", {entry: checkpoint.lazy(entry) for entry in checkpoint.entries})
+    if step is not None:
+        raise CheckpointError(f"`step` chooses among the checkpoints of a distckpt run, and {label} is not one.")
+    main = next(iter(found.values()))
+    if expected := Checksum.expected(checksum, main.name):
+        with parsing(label):
+            expected.verify(main, label)
+    return Source(label, *formats.read_files(found))
+
+
+def materialized(value: Any, done: dict[int, Any] | None = None) -> Any:
+    """A copy with every lazy tensor read. What was tied stays tied."""
+    done = {} if done is None else done
+    if id(value) not in done:
+        result = value
+        if isinstance(value, LazyTensor):
+            result = value.read()
+        elif isinstance(value, dict):
+            result = copy.copy(value)
+            for key, item in value.items():
+                result[key] = materialized(item, done)
+        elif type(value) in (list, tuple):
+            result = type(value)(materialized(item, done) for item in value)
+        elif isinstance(value, deque):
+            result = deque((materialized(item, done) for item in value), value.maxlen)
+        done[id(value)] = result
+    return done[id(value)]
+
+
+def refuse_opaque(tree: Any, label: str) -> None:
+    """Objects may be passed over, but never handed to the user's code in place of the real ones."""
+    queue: list[tuple[entries.Keys, Any]] = [((), tree)]
+    seen = set()
+    for keys, value in queue:
+        if isinstance(value, Opaque):
+            raise CheckpointError(
+                f"{entries.dotted(keys)} in {label} is {value.name}, which distckpt does not rebuild. Leave it out, "
+                "or, if you trust the file, open it with torch.load and save it as plain values and dense tensors."
+            )
+        if isinstance(value, (dict, list, tuple, set, frozenset, deque)) and id(value) not in seen:
+            seen.add(id(value))
+            queue += [((*keys, key), item) for key, item in enumerate(value)]  # of a dict, the keys
+            queue += [((*keys, key), item) for key, item in value.items()] if isinstance(value, dict) else []

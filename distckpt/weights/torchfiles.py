@@ -1,0 +1,106 @@
+"""The containers of `torch.save` and TorchScript: a zip file, or pickles followed by the storages."""
+
+import re
+import struct
+import zipfile
+from collections import OrderedDict
+from collections.abc import Callable, Collection, Iterator
+from functools import cache
+from typing import Any
+
+from distckpt.errors import CheckpointError, CorruptCheckpointError
+from distckpt.state.lazy import LazyTensor
+from distckpt.weights.blobs import Blob
+from distckpt.weights.pickles import Builder, Notes, Opaque
+
+_LEGACY_MAGIC = 0x1950A86A20F9469CFC6C
+_MOST_NAMES = 1_000_000  # modules that share children can describe exponentially many
+
+
+def read_pickled(blob: Blob) -> tuple[str, Any]:
+    """The format's name and the contents of a plain pickle, or of anything that torch saves."""
+    if blob.read(2) == b"PK":
+        return _read_zip(blob)
+    stream, storages = blob.stream(), {}
+    notes, kind = Notes(stream), "pickle"
+    if notes.root == _LEGACY_MAGIC:
+        _protocol, _system, notes, keys = (Notes(stream) for _ in range(4))
+        offset, kind = stream.tell(), "torch-legacy"
+        for name in (notes.storages[key] for key in keys.root):
+            storages[name.key] = blob.part(offset + 8, name.count * name.dtype.itemsize)
+            offset += 8 + storages[name.key].size
+    return kind, _build(blob, notes, storages.__getitem__)
+
+
+def _build(blob: Blob, notes: Notes, storages: Callable[[str], Blob]) -> Any:
+    return Builder(storages, lambda data: read_pickled(Blob.of_bytes(blob.label, data))[1]).build(notes.root)
+
+
+def _read_zip(blob: Blob) -> tuple[str, Any]:
+    try:
+        archive = zipfile.ZipFile(blob.stream())
+    except zipfile.BadZipFile:
+        raise CorruptCheckpointError(
+            f"{blob.label} is truncated: it starts as a zip file but lacks the end of one. Copy or download it again."
+        ) from None
+    members = {info.filename.partition("/")[2]: info for info in archive.infolist()}
+
+    @cache
+    def member(name: str) -> Blob:
+        info = members[name]
+        if info.compress_type != zipfile.ZIP_STORED:
+            return Blob(blob.label, lambda: archive.open(info), info.file_size)
+        lengths = struct.unpack("<HH", blob.part(info.header_offset + 26, 4).read())
+        return blob.part(info.header_offset + 30 + sum(lengths), info.file_size)
+
+    @cache
+    def declared(name: str) -> Collection[str]:
+        """The parameters and buffers of a TorchScript class; its other tensors are not in its state dict."""
+        module, _, kind = name.rpartition(".")
+        code = member(f"code/{module.replace('.', '/')}.py").read().decode()
+        lists = re.search(rf"^class {re.escape(kind)}\(.*\n((?:  __(?:parameters|buffers)__ = .*\n)*)", code, re.M)
+        return re.findall(r'"([^"]*)"', lists[1]) if lists else ()
+
+    if "data.pkl" not in members:
+        raise CheckpointError(f"{blob.label} is a zip archive that torch did not write. Unpack it first.")
+    if "byteorder" in members and member("byteorder").read(3) == b"big":
+        raise CheckpointError(f"{blob.label} is big-endian. Load it with torch and save it again.")
+    tree = _build(blob, Notes(member("data.pkl").stream()), lambda key: member(f"data/{key}"))
+    if "constants.pkl" in members:
+        return "torchscript", _bounded(_scripted(tree, "", declared))
+    return "torch", tree
+
+
+def _scripted(module: Opaque, prefix: str, declared: Callable[[str], Collection[str]]) -> Iterator[tuple[str, Any]]:
+    yield prefix, None
+    for name, value in module.state.items() if isinstance(module.state, dict) else ():
+        if isinstance(value, Opaque):
+            yield from _scripted(value, f"{prefix}{name}.", declared)
+        elif isinstance(value, LazyTensor) and name in declared(module.name):
+            yield prefix + name, value
+
+
+def as_state_dict(value: Any) -> Any:
+    """A module that was pickled whole, as its state dict; any other value as it is."""
+    return _bounded(_pickled(value, "")) if _is_module(value) else value
+
+
+def _is_module(value: Any) -> bool:
+    return isinstance(value, Opaque) and isinstance(value.state, dict) and "_modules" in value.state
+
+
+def _pickled(module: Opaque, prefix: str) -> Iterator[tuple[str, Any]]:
+    yield prefix, None
+    for name, value in (*module.state["_parameters"].items(), *module.state["_buffers"].items()):
+        if name not in module.state.get("_non_persistent_buffers_set", ()):
+            yield prefix + name, value
+    for name, child in module.state["_modules"].items():
+        if _is_module(child):
+            yield from _pickled(child, f"{prefix}{name}.")
+
+
+def _bounded(pairs: Iterator[tuple[str, Any]]) -> dict[str, Any]:
+    found = OrderedDict(pair for _, pair in zip(range(_MOST_NAMES), pairs, strict=False) if pair[1] is not None)
+    if next(pairs, None):
+        raise CorruptCheckpointError(f"The file describes a module with more than {_MOST_NAMES:,} parts.")
+    return found
