@@ -1,0 +1,65 @@
+"""A fast, exact checkpoint manager for distributed PyTorch training."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from distckpt.data import ResumableLoader as ResumableLoader
+    from distckpt.errors import CheckpointError as CheckpointError
+    from distckpt.errors import CheckpointNotFoundError as CheckpointNotFoundError
+    from distckpt.errors import CorruptCheckpointError as CorruptCheckpointError
+    from distckpt.errors import PeerError as PeerError
+    from distckpt.errors import Preempted as Preempted
+    from distckpt.errors import StateMismatchError as StateMismatchError
+    from distckpt.format import CheckpointInfo as CheckpointInfo
+    from distckpt.format import list_checkpoints as list_checkpoints
+    from distckpt.manager import CheckpointManager as CheckpointManager
+    from distckpt.policy import Keep as Keep
+    from distckpt.restore.checkpoint import Checkpoint as Checkpoint
+    from distckpt.restore.checkpoint import open_checkpoint as open_checkpoint
+    from distckpt.save.pending import PendingSave as PendingSave
+    from distckpt.state.encode import register_type as register_type
+    from distckpt.state.wrappers import PerRank as PerRank
+    from distckpt.state.wrappers import Trainable as Trainable
+    from distckpt.state.wrappers import register_wrapper as register_wrapper
+    from distckpt.weights import LoadReport as LoadReport
+    from distckpt.weights import load_weights as load_weights
+    from distckpt.weights import match_suffixes as match_suffixes
+    from distckpt.weights import register_scheme as register_scheme
+
+# Imported on first use, so that listing checkpoints does not wait for torch.
+_HOMES = {
+    "ResumableLoader": "data",
+    "CheckpointError": "errors",
+    "CheckpointNotFoundError": "errors",
+    "CorruptCheckpointError": "errors",
+    "PeerError": "errors",
+    "Preempted": "errors",
+    "StateMismatchError": "errors",
+    "CheckpointInfo": "format",
+    "list_checkpoints": "format",
+    "CheckpointManager": "manager",
+    "Keep": "policy",
+    "Checkpoint": "restore.checkpoint",
+    "open_checkpoint": "restore.checkpoint",
+    "PendingSave": "save.pending",
+    "register_type": "state.encode",
+    "PerRank": "state.wrappers",
+    "Trainable": "state.wrappers",
+    "register_wrapper": "state.wrappers",
+    "LoadReport": "weights",
+    "load_weights": "weights",
+    "match_suffixes": "weights",
+    "register_scheme": "weights",
+}
+__all__ = sorted(_HOMES)
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module 'distckpt' has no attribute {name!r}")
+    return getattr(import_module(f"distckpt.{_HOMES[name]}"), name)
+
+
+def __dir__() -> list[str]:
+    return list(__all__)

@@ -1,0 +1,5 @@
+"""`python -m distckpt`."""
+
+from distckpt.cli import main
+
+main()

@@ -1,0 +1,159 @@
+"""The commands that only look: list, show and diff."""
+
+import time
+from typing import Annotated, Any
+
+from typer import Argument, BadParameter, Option
+
+from distckpt.cli import display
+from distckpt.cli.options import Entry, Folders, Json, Metric, Mode, Sources, Step
+from distckpt.cli.view import View, step_number
+from distckpt.errors import CheckpointError
+from distckpt.format.catalog import CheckpointInfo
+from distckpt.format.folder import shard_name
+from distckpt.format.manifest import Commit
+
+
+def list_(folders: Folders, json: Json = False) -> None:
+    """List the checkpoints, oldest commit first, and mark the one that a job would resume."""
+    view = View.of(folders)
+    catalog, problems = view.catalog, list(view.catalog.problems)
+    try:
+        line, resumed = {commit.id for commit in catalog.line()}, view.resumed()
+    except CheckpointError as error:
+        line, resumed = set(catalog.folders), None
+        problems = sorted({*problems, str(error)})
+    checkpoints = []
+    for commit in catalog.commits:
+        missing = sum(not places for places in catalog.holders(commit))
+        status = "incomplete" if missing else "complete" if commit.id in line else "rolled back"
+        checkpoints.append(
+            {**_summary(view, commit), "status": status, "missing": missing, "resume": commit == resumed}
+        )
+    unreadable = {name for listing in catalog.listings for name, folder in listing.items() if folder.problem}
+    others = [
+        {"folder": name, "status": "unreadable" if name in unreadable else "incomplete"} for name in catalog.uncommitted
+    ]
+    if json:
+        return display.emit({"checkpoints": checkpoints, "uncommitted": others, "problems": problems})
+    notes = {"unreadable": "unreadable manifest", "incomplete": "incomplete: being written, or left by a failed save"}
+    rows = [*map(_row, checkpoints)]
+    rows += [
+        (each["folder"][5:-1].lstrip("0") + each["folder"][-1:], *[""] * 5, notes[each["status"]]) for each in others
+    ]
+    display.table([">step", ">age", ">size", ">ranks", "metrics", "pin", "status"], rows)
+    if not rows:
+        display.say(f"{view.where} holds no checkpoint")
+    for problem in problems:
+        display.complain("warning", problem)
+
+
+def _summary(view: View, commit: Commit) -> dict[str, Any]:
+    info = CheckpointInfo.of(commit, view.path(commit))
+    return {**vars(info), "created": info.created.isoformat(), "age": round(time.time() - commit.created, 3)}
+
+
+def _row(each: dict[str, Any]) -> tuple[object, ...]:
+    status = "<- resumes here" if each["resume"] else "" if each["status"] == "complete" else each["status"]
+    if each["missing"]:
+        status += f": {each['missing']} shard(s) not here"
+    sizes = display.age(each["age"]), display.size(each["nbytes"]), each["world_size"]
+    return each["step"], *sizes, display.scores(each["metrics"]), "pinned" if each["pinned"] else "", status
+
+
+def show(
+    sources: Sources,
+    step: Step = None,
+    metric: Metric = None,
+    mode: Mode = None,
+    entry: Annotated[str | None, Option(help="Only this entry, or what is under this dotted name.")] = None,
+    json: Json = False,
+) -> None:
+    """Show a checkpoint's entries, tensors, values and files. Reads other people's formats too."""
+    from distckpt.cli import tensors
+    from distckpt.publish.sources import open_any
+
+    if len(sources) > 1 or tensors.is_run(sources[0]):
+        view = View.of(sources)
+        commit = view.choose(step, metric, mode)
+        source, about, files = open_any(sources, commit.step), _summary(view, commit), _files(view, commit)
+    else:
+        source = open_any(sources, step_number(sources, step, metric, mode))
+        about, files = {"path": source.label}, tensors.foreign_files(sources[0])
+    found = tensors.describe(source, entry)
+    if json:
+        return display.emit({"format": source.format, **about, **found, "files": files})
+    display.say(f"{about['path']} ({source.format})")
+    if "step" in about:
+        pinned = " pinned" if about["pinned"] else ""
+        facts = f"step {about['step']}, saved {display.age(about['age'])} ago by {about['world_size']} rank(s)"
+        display.say(f"{facts}{pinned and ','}{pinned}  {display.scores(about['metrics'])}".rstrip())
+    print()
+    rows: list[Any] = [(each["name"], each["tensors"], display.size(each["nbytes"])) for each in found["entries"]]
+    display.table(["entry", ">tensors", ">size"], rows)
+    rows = [
+        (
+            each["name"],
+            each["dtype"],
+            each["shape"],
+            f"= {each['tied_to']}" if each["tied_to"] else display.size(each["nbytes"]),
+        )
+        for each in found["tensors"]
+    ]
+    display.table(["tensor", "dtype", "shape", ">size"], rows)
+    display.table(["name", "value"], [(name, tensors.brief(value)) for name, value in found["values"].items()])
+    display.table(["file", ">size", ">copies"], [(f["name"], display.size(f["nbytes"]), f["copies"]) for f in files])
+
+
+def _files(view: View, commit: Commit) -> list[dict[str, Any]]:
+    shards = zip(view.manifest(commit)[1].shards, view.catalog.holders(commit), strict=True)
+    return [
+        {"name": shard_name("", commit.id, number), "nbytes": shard.size, "copies": len(places)}
+        for number, (shard, places) in enumerate(shards)
+    ]
+
+
+def diff(
+    a: Annotated[str, Argument(metavar="A", help="A checkpoint of any format.")],
+    b: Annotated[str, Argument(metavar="B", help="The one to compare it with.")],
+    step: Annotated[list[str] | None, Option(metavar="N|best", help="Once for both, or twice: A's, then B's.")] = None,
+    metric: Metric = None,
+    mode: Mode = None,
+    entry: Entry = None,
+    everything: Annotated[bool, Option("--all", help="Compare every entry's tensors, not only the weights.")] = False,
+    top: Annotated[int, Option(min=0, help="How many of the largest changes to show in the table.")] = 10,
+    with_a: Annotated[list[str] | None, Option(metavar="DIR", help="A's folder on another node. May repeat.")] = None,
+    with_b: Annotated[list[str] | None, Option(metavar="DIR", help="B's folder on another node. May repeat.")] = None,
+    json: Json = False,
+) -> None:
+    """Compare the weights of two checkpoints: what was added, removed or reshaped, and what changed most."""
+    from distckpt.cli import tensors
+    from distckpt.publish.sources import open_any
+
+    if step and len(step) > 2:
+        raise BadParameter("give --step once for both checkpoints, or twice")
+    sides, sources, runs = [], [[a, *(with_a or ())], [b, *(with_b or ())]], [tensors.is_run(a), tensors.is_run(b)]
+    steps = (step[0], step[-1]) if step else (None, None)
+    for folders, wanted, is_run in zip(sources, steps, runs, strict=True):
+        # Between a run and a file, a step can only be the run's.
+        number = step_number(folders, wanted, metric, mode) if is_run or not any(runs) else None
+        sides.append(tensors.select(open_any(folders, number), entry, everything))
+    with display.progress("comparing") as report:
+        found = tensors.compare(sides[0], sides[1], report)
+    if json:
+        return display.emit(found)
+    kinds = "added", "removed", "reshaped", "retyped"
+    display.table(
+        ["change", "tensor", "in A", "in B"],
+        [
+            (kind, each["name"], *(tensors.signature(each.get(side)) for side in "ab"))
+            for kind in kinds
+            for each in found[kind]
+        ],
+    )
+    rows = [
+        (c["name"], f"{c['max_abs']:.4g}", f"{c['relative']:.4g}", f"{c['values']:,}") for c in found["changed"][:top]
+    ]
+    display.table(["tensor", ">largest change", ">relative (L2)", ">values changed"], rows)
+    counts = [f"{len(found[kind])} {kind}" for kind in (*kinds, "changed") if found[kind]]
+    display.say(", ".join([*counts, f"{found['equal']} equal"]))

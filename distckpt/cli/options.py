@@ -1,0 +1,26 @@
+"""The arguments and options that several commands share."""
+
+from enum import Enum
+from typing import Annotated
+
+from typer import Argument, Option
+
+
+class Direction(str, Enum):
+    min = "min"
+    max = "max"
+
+
+Folders = Annotated[
+    list[str], Argument(metavar="DIR...", help="A run folder, a step folder or a URL, or the folders of several nodes.")
+]
+Sources = Annotated[
+    list[str], Argument(metavar="SRC...", help="A checkpoint of any format, or the folders of several nodes.")
+]
+Step = Annotated[str | None, Option("--step", metavar="N|best", help="The checkpoint to take.")]
+Metric = Annotated[str | None, Option("--metric", help="What makes a checkpoint best. By default, as the run's Keep.")]
+Mode = Annotated[Direction | None, Option("--mode", help="Whether the lowest or the highest value is best.")]
+Entry = Annotated[str | None, Option("--entry", help="The entry that holds the weights. By default, the model.")]
+Dtype = Annotated[str | None, Option("--dtype", help="Convert floats to float32, float16, bfloat16 or float64.")]
+DryRun = Annotated[bool, Option("--dry-run", help="Say what would happen, and change nothing.")]
+Json = Annotated[bool, Option("--json", help="Print JSON, for scripts.")]

@@ -1,0 +1,1 @@
+"""distckpt inside other training frameworks. Each module needs the extra of its name."""

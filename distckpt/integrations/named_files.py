@@ -1,0 +1,150 @@
+"""Checkpoints that a framework names, replaces and removes like files. Each is a run folder with one commit."""
+
+import logging
+import os
+from collections.abc import Mapping
+from concurrent.futures import Future, ThreadPoolExecutor, wait
+from contextlib import suppress
+from pathlib import Path
+
+from distckpt.cluster import Cluster
+from distckpt.errors import CheckpointError, CheckpointNotFoundError, InvalidArgumentError
+from distckpt.format.catalog import Catalog, list_checkpoints
+from distckpt.format.folder import RunFolder
+from distckpt.restore.checkpoint import Checkpoint, open_checkpoint
+from distckpt.save.memory import Buffer
+from distckpt.save.options import Options, start_saver
+from distckpt.save.saver import Saver
+from distckpt.storage import lock, open_storage
+
+MARK = "distckpt.named"  # an entry of each, which tells it from a run whose history must not be replaced
+IN_FLIGHT = 2  # a framework saves "best" and "last" back to back
+log = logging.getLogger("distckpt")
+
+
+class Queue:
+    """One process's saves and removals, which take effect in the order given."""
+
+    def __init__(self) -> None:
+        self._thread = ThreadPoolExecutor(1, "distckpt-queue")
+        self._jobs: dict[str, Future[None]] = {}  # the last for each path
+        self._buffers: list[tuple[Future[None], Buffer]] = []  # with the save that last used each, oldest first
+        self._failure: BaseException | None = None
+
+    def save(self, path: str, state: Mapping[str, object], step: int) -> None:
+        """Returns once the state is copied. Raises the failure of an earlier save."""
+        if path in self._jobs:
+            self._jobs[path].result()
+        self._jobs = {name: job for name, job in self._jobs.items() if not job.done()}
+        if _is_link_or_file(path):
+            self._replace(path, state, step)
+            return
+        buffer = self._free_buffer()
+        if self._failure:
+            self.wait()
+        saver = start_saver(Cluster.alone(), path, None, state, Options.checked(1, 1, None, False))
+        saver.stager.buffer = buffer
+        try:
+            _continue_line(saver, path)
+            saver.save(state, step, None, False)
+        finally:
+            self._jobs[path] = job = self._thread.submit(self._finish, saver)
+            self._buffers.append((job, buffer))
+
+    def remove(self, path: str) -> None:
+        self._jobs[path] = self._thread.submit(self._remove, path)
+
+    def wait(self) -> None:
+        wait(self._jobs.values())
+        failure, self._failure = self._failure, None
+        if failure:
+            raise failure
+
+    def close(self) -> None:
+        self._thread.shutdown()
+        self._buffers, buffers = [], self._buffers
+        for _, buffer in buffers:
+            buffer.resize([])
+        self.wait()
+
+    def _free_buffer(self) -> Buffer:
+        if not self._buffers or (len(self._buffers) < IN_FLIGHT and not self._buffers[0][0].done()):
+            return Buffer()
+        self._buffers[0][0].result()
+        return self._buffers.pop(0)[1]
+
+    def _replace(self, path: str, state: Mapping[str, object], step: int) -> None:
+        """Writing through a link would replace its target, and a folder cannot be renamed over a file."""
+        beside = str(Path(path).with_name(f".{Path(path).name}.new"))
+        self.save(beside, state, step)
+        self.wait()
+        os.remove(path)
+        os.rename(beside, path)
+
+    def _finish(self, saver: Saver) -> None:
+        try:
+            saver.await_writer()
+            saver.raise_failure()
+        except BaseException as error:
+            self._failure = self._failure or error
+        finally:
+            saver.stager.buffer = Buffer()  # the real one outlives the saver
+            saver.release()
+
+    def _remove(self, path: str) -> None:
+        if self._failure:
+            log.warning("Keeping %s, since the save that was to succeed it failed", path)
+            return
+        try:
+            remove(path)
+        except (OSError, CheckpointError) as error:
+            log.warning("Could not remove %s: %s", path, error)
+
+
+def _is_link_or_file(path: str) -> bool:
+    return os.path.islink(path) or os.path.isfile(path)
+
+
+def _continue_line(saver: Saver, path: str) -> None:
+    catalog = saver.disks.survey(saver.caller)
+    _check_named(catalog, path)
+    saver.line.resume(catalog, catalog.all_commits[-1] if catalog.all_commits else None, set())
+
+
+def _check_named(catalog: Catalog, path: str) -> None:
+    if catalog.commits and MARK not in open_checkpoint(path).entries:
+        raise InvalidArgumentError(f"{path} holds the checkpoints of a CheckpointManager: choose another path")
+
+
+def remove(path: str) -> None:
+    """Files that distckpt did not write stay, and with them the folder."""
+    if _is_link_or_file(path):
+        os.remove(path)
+        return
+    folder = RunFolder(open_storage(path))
+    catalog = Catalog([listing := folder.scan()])
+    _check_named(catalog, path)
+    folder.retire(listing, catalog.folders)
+    folder.sweep(listing, lambda _: True, temporary=True)
+    folder.storage.remove(lock.NAME)
+    folder.storage.remove_folder("")
+
+
+def open_named(path: str) -> Checkpoint:
+    """A link is made before its target is committed. If that never was, the last commit beside it stands in."""
+    try:
+        return open_checkpoint(path)
+    except CheckpointNotFoundError:
+        if not (os.path.islink(path) or (os.path.isdir(path) and Path(path).name.startswith("last"))):
+            raise
+    found = []
+    for sibling in Path(path).absolute().parent.glob(f"*{Path(path).suffix}"):
+        with suppress(CheckpointError):
+            found += list_checkpoints(sibling) if sibling.is_dir() else []
+    if not found:
+        raise CheckpointNotFoundError(
+            f"the save of {path} never finished, nor did any other: remove it to start afresh"
+        )
+    newest = max(found, key=lambda info: info.created)
+    log.warning("The save of %s never finished: taking %s", path, newest.path)
+    return open_checkpoint(newest.path)

@@ -1,0 +1,6 @@
+"""From a checkpoint to a released model: `export`, `publish` and `gather`."""
+
+from distckpt.publish.release import export, publish
+from distckpt.publish.zoo import Gathered, Model, gather
+
+__all__ = ["Gathered", "Model", "export", "gather", "publish"]

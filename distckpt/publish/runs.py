@@ -1,0 +1,109 @@
+"""Find the training runs under a folder, with their scores, checkpoints, configs and logs."""
+
+import math
+import re
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, field
+from posixpath import basename, dirname, join
+
+from distckpt.errors import CheckpointError
+from distckpt.format.catalog import scan
+from distckpt.publish.openmmlab import read_history
+from distckpt.storage import Storage, open_storage
+
+INFO = "model_info.json"
+
+_STEP = re.compile(r"step-[0-9]{8,}")
+_CHECKPOINT = re.compile(r"(?:best_.*_)?(epoch|iter)_(\d+)\.pth")
+_NOTE = re.compile(r"[^.].*\.(py|ya?ml|toml|log|log\.json|jsonl)|.*(config|args|hparams).*\.json")
+# A script keeps its config and logs beside a folder of such a name.
+_INNER = re.compile(r"(checkpoint|ckpt)s?")
+
+
+@dataclass(frozen=True)
+class Run:
+    folder: str  # under the root, as are the names in `notes`
+    home: str  # the folder that names the run and holds the notes
+    notes: list[str]  # configs and logs
+    logs: list[str] | None  # OpenMMLab's JSON-lines logs, oldest first; None for a distckpt run
+
+
+@dataclass(frozen=True)
+class Scores:
+    unit: str  # step, epoch or iter
+    results: dict[int, dict[str, float]]  # earlier ones first
+    checkpoints: dict[int, str]  # the names of those that are in the run's folder
+    memory: float | None = None
+    modes: dict[str, str] = field(default_factory=dict)  # by metric, where the run says which way is better
+
+
+def find_runs(root: Storage, folder: str = "", above: tuple[str, ...] = ()) -> Iterator[Run]:
+    items = root.list(folder)
+    if INFO in items and folder and not _has_checkpoints(items):  # the output of a gather
+        return
+    # Links can lead in a circle, and then a listing repeats itself on the way down.
+    if (signature := repr(sorted(items.items()))) in above and not root.remote:
+        return
+    folders = sorted(name for name, item in items.items() if item.is_folder and not name.startswith("."))
+    files = sorted(name for name, item in items.items() if not item.is_folder)
+    beside = any(map(_CHECKPOINT.fullmatch, files))
+    starts = [name for name in folders if _is_start(root, join(folder, name), beside)]
+    logs = [name for name in files if name.endswith(".log.json")]
+    logs += [join(name, "" if name == "vis_data" else "vis_data", "scalars.json") for name in starts]
+    if any(map(_STEP.fullmatch, folders)):
+        home = dirname(folder) if _INNER.fullmatch(basename(folder)) else folder
+        yield Run(folder, home, _notes(root, home), None)
+    elif logs or beside:
+        logs = [join(folder, name) for name in sorted(logs)]  # They are named by the time at which they began.
+        notes = [note for name in ["", *starts] for note in _notes(root, join(folder, name))]
+        yield Run(folder, folder, sorted({*notes, *logs}), logs)
+    for name in folders:
+        if name not in starts and not _STEP.fullmatch(name):
+            yield from find_runs(root, join(folder, name), (*above, signature))
+
+
+def _has_checkpoints(names: Iterable[str]) -> bool:
+    return any(_STEP.fullmatch(name) or _CHECKPOINT.fullmatch(name) or _INNER.fullmatch(name) for name in names)
+
+
+def _is_start(root: Storage, folder: str, beside_checkpoints: bool) -> bool:
+    """mmengine logs each start of a run in `<time>/vis_data`."""
+    if basename(folder) == "vis_data":
+        return "scalars.json" in root.list(folder)
+    if not beside_checkpoints and not re.fullmatch(r"\d{8}_\d{6}", basename(folder)):
+        return False
+    items = root.list(folder)
+    if "vis_data" not in items or _has_checkpoints(items):
+        return False
+    return "scalars.json" in root.list(join(folder, "vis_data"))
+
+
+def _notes(root: Storage, folder: str) -> list[str]:
+    items = root.list(folder).items()
+    return sorted(join(folder, name) for name, item in items if not item.is_folder and _NOTE.fullmatch(name))
+
+
+def read_file(root: Storage, name: str) -> bytes:
+    try:
+        return root.read(name, 1 << 31)
+    except OSError as error:
+        raise CheckpointError(f"cannot read {root.path(name)}: {error}") from error
+
+
+def distckpt_scores(location: str) -> Scores:
+    catalog = scan([open_storage(location)])
+    if not catalog.line() and catalog.problems:
+        raise CheckpointError(catalog.problems[0])
+    commits = catalog.commits
+    results = {c.step: {name: value for name, value in c.metrics.items() if math.isfinite(value)} for c in commits}
+    checkpoints = {commit.step: catalog.folders[commit.id] for commit in commits}
+    return Scores("step", results, checkpoints, modes=dict(commit.ranked_by for commit in commits if commit.ranked_by))
+
+
+def openmmlab_scores(root: Storage, run: Run) -> Scores:
+    # `epoch_3.pth` comes after `best_mAP_epoch_3.pth`, and so wins over it.
+    matches = [match for name in sorted(root.list(run.folder)) if (match := _CHECKPOINT.fullmatch(name))]
+    unit = "iter" if {match[1] for match in matches} == {"iter"} else "epoch"
+    history = read_history(((root.path(name), read_file(root, name)) for name in run.logs or []), unit)
+    checkpoints = {int(match[2]): match[0] for match in matches if match[1] == unit}
+    return Scores(unit, dict(sorted(history.results.items())), checkpoints, history.memory)
