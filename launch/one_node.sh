@@ -1,0 +1,13 @@
+#!/usr/bin/env bash
+# Train on this machine, one rank per GPU, and restart the ranks when one of them dies.
+#
+#   launch/one_node.sh [TORCHRUN OPTIONS] SCRIPT [ARGUMENTS]
+#   launch/one_node.sh --nproc-per-node 2 launch/train.py --steps 500
+#
+# Options given here override the defaults below.
+set -euo pipefail
+
+# A shared store outlives a restart, and the new ranks would find the dead ranks' addresses in it.
+export TORCH_DISABLE_SHARE_RDZV_TCP_STORE=1
+
+exec torchrun --standalone --local-addr 127.0.0.1 --nproc-per-node auto --max-restarts 3 "$@"
