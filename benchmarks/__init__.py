@@ -1,0 +1,1 @@
+"""Measurements of distckpt against its peers and against the physical floor."""

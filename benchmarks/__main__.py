@@ -1,0 +1,164 @@
+"""Measure distckpt against its peers and the floor. Run scripts/benchmark, or `torchrun -m -- benchmarks`."""
+
+import argparse
+import json
+import os
+import shutil
+import signal
+import sys
+import time
+import uuid
+from collections import defaultdict
+from contextlib import ExitStack
+from pathlib import Path
+
+import fsspec
+import psutil
+import torch
+
+from benchmarks import trials
+from benchmarks.cases import CASES, SLOW, Case
+from benchmarks.contenders import CONTENDERS
+from benchmarks.job import Job
+from benchmarks.report import case_tables, target_table
+from benchmarks.targets import judge
+
+
+def positive(text: str) -> int:
+    if int(text) < 1:
+        raise argparse.ArgumentTypeError("must be at least 1")
+    return int(text)
+
+
+def parse() -> argparse.Namespace:
+    parser = argparse.ArgumentParser("scripts/benchmark", description=__doc__)
+    add = parser.add_argument
+    add("cases", nargs="*", help=f"names, or their beginnings (default: all): {', '.join(CASES)}")
+    add("--only", nargs="+", choices=CONTENDERS, metavar="CONTENDER", help=f"any of {', '.join(CONTENDERS)}")
+    add("--repeats", type=positive, help="samples of each figure (default: a few, and fewer of slow peers)")
+    add("--no-resume", action="store_true", help="only save, which leaves the checkpoints unchecked")
+    add("--folder", default="checkpoints", help="on the disk to measure; several nodes must share it")
+    add("--s3", metavar="URL", help="a folder in an object store (default, on one node: a server on loopback)")
+    add("--json", type=Path, default=Path("build/benchmark.json"), help="the results (default: %(default)s)")
+    add("--device", choices=("cpu", "cuda"), default="cuda" if torch.cuda.device_count() else "cpu")
+    add("--batch", nargs=2, type=positive, metavar=("SEQUENCES", "TOKENS"), help="default: 1 8, on GPUs 8 1024")
+    add("--tiny", action="store_true", help="states of kilobytes, to check the harness")
+    options = parser.parse_args()
+    if unknown := [word for word in options.cases if not any(name.startswith(word) for name in CASES)]:
+        parser.error(f"no case begins with {unknown[0]!r}; there are {', '.join(CASES)}")
+    options.cases = [name for name in CASES if name.startswith(tuple(options.cases) or "")]
+    options.batch = tuple(options.batch or ((8, 1024) if options.device == "cuda" else (1, 8)))
+    if not any(contenders(CASES[name], options) for name in options.cases):
+        parser.error("none of those contenders runs in those cases")
+    if "RANK" not in os.environ:
+        parser.error("start it with scripts/benchmark, or under torchrun")
+    return options
+
+
+def contenders(case: Case, options: argparse.Namespace) -> list[str]:
+    return [name for name in case.contenders if name in (options.only or CONTENDERS)]
+
+
+def resumes(case: Case, contender: str, way: str) -> int:
+    """How often by default. One is enough to prove the checkpoints of a variant that resumes like another."""
+    if way == "broadcast":
+        return int(contender == "distckpt")
+    if case.kind == "training":
+        return int(contender not in SLOW)
+    if contender == "dcp-tuned":
+        return max(1, case.resume_repeats - 1)
+    return case.resume_repeats if contender in ("distckpt", "floor") else 1
+
+
+def measure(job: Job, case: Case, contender: str, folder: str, options: argparse.Namespace) -> dict[str, list]:
+    repeats = options.repeats or max(1, case.repeats // (2 if contender in SLOW else 1))
+    trial = trials.Trial(case, contender, folder, repeats, options.batch)
+    figures = defaultdict(list, job.run(getattr(trials, case.kind), trial))
+    digests = figures.pop("digest", None)
+    for way in () if options.no_resume else case.resumes:
+        world = job.world // 2 if way == "reshard" else job.world
+        if world and (count := resumes(case, contender, way)):
+            for _ in range(options.repeats or count):
+                for name, samples in job.run(trials.resume, trial, way, digests[0], world=world).items():
+                    figures[name] += samples
+    return dict(figures)
+
+
+def object_store(job: Job, root: Path, options: argparse.Namespace, stack: ExitStack) -> str | None:
+    """A new folder under --s3, or on a server that lasts as long as `stack`."""
+    if options.s3:
+        url = f"{options.s3.rstrip('/')}/{root.name}"
+        stack.callback(lambda: job.rank == 0 and remove_remote(url))
+        return url
+    if job.world > int(os.environ["LOCAL_WORLD_SIZE"]):
+        return None
+    found = None
+    if job.rank == 0:
+        from tests.support.s3 import S3Server
+
+        server = stack.enter_context(S3Server(root / "server"))
+        found = server.new_url(), server.environment
+    url, environment = job.share(found)
+    os.environ.update(environment)
+    return url
+
+
+def remove_remote(url: str) -> None:
+    store, path = fsspec.url_to_fs(url)
+    if store.exists(path):
+        store.rm(path, recursive=True)
+
+
+def run_case(job: Job, name: str, root: Path, options: argparse.Namespace) -> dict[str, dict]:
+    case, results = CASES[name].tiny() if options.tiny else CASES[name], {}
+    with ExitStack() as stack:
+        home = object_store(job, root, options, stack) if case.s3 else root / name
+        if home is None:
+            say(job, f"{name}: skipped, since several nodes need --s3", sys.stderr)
+            return results
+        fsspec.get_filesystem_class(fsspec.utils.get_protocol(str(home)))  # an import that no contender should pay for
+        for contender in contenders(case, options):
+            if job.world > 1 or not contender.endswith("-copies"):
+                start = time.monotonic()
+                results[contender] = measure(job, case, contender, f"{home}/{contender}", options)
+                shutil.rmtree(root / name, ignore_errors=True)
+                job.barrier()
+                say(job, f"{name}: {contender} took {time.monotonic() - start:.0f} s", sys.stderr)
+    return results
+
+
+def say(job: Job, text: str, file=sys.stdout) -> None:
+    if job.rank == 0:
+        print(text, file=file, flush=True)
+
+
+def main() -> None:
+    options, start = parse(), time.monotonic()
+    options.json.parent.mkdir(parents=True, exist_ok=True)
+    job = Job(options.device)
+    signal.signal(signal.SIGTERM, lambda *_: sys.exit(143))  # so that gigabytes are not left behind
+    machine = {
+        "ranks": job.world,
+        "device": torch.cuda.get_device_name(0) if options.device == "cuda" else "cpu",
+        "cores": os.cpu_count(),
+        "memory_gb": round(psutil.virtual_memory().total / 2**30),
+        "torch": torch.__version__,
+    }
+    report = {"machine": machine, "tiny": options.tiny, "batch": options.batch, "results": {}, "targets": []}
+    root = Path(options.folder, job.share(f"benchmark-{uuid.uuid4().hex[:8]}")).absolute()
+    try:
+        for name in options.cases:
+            if contenders(CASES[name], options) and (results := run_case(job, name, root, options)):
+                report["results"][name] = results
+                report["targets"] = judge(report)
+                say(job, f"\n{case_tables(name, results, spread=True)}\n")
+                if job.rank == 0:
+                    options.json.write_text(json.dumps(report, indent=1) + "\n")
+        say(job, target_table(report["targets"]))
+        say(job, f"The run took {(time.monotonic() - start) / 60:.1f} minutes", sys.stderr)
+    finally:
+        shutil.rmtree(root, ignore_errors=True)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,137 @@
+"""The targets, each a figure of distckpt's as a ratio to a reference from the same run."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from statistics import median
+
+from benchmarks.cases import DCP, PEERS
+
+MB = 1_000_000
+
+
+class Run:
+    """The medians of a run. What was not measured is a KeyError."""
+
+    def __init__(self, report: dict) -> None:
+        self.results, self.world = report["results"], report["machine"]["ranks"]
+        self.cuda = report["machine"]["device"] != "cpu"
+
+    def __call__(self, case: str, contender: str, figure: str) -> float:
+        return median(self.results[case][contender][figure])
+
+
+@dataclass(frozen=True)
+class Target:
+    case: str
+    figure: str
+    limit: float
+    reference: Callable[[Run, "Target"], tuple[str, float]]  # its name and its value
+    contender: str = "distckpt"
+    cuda_only: bool = False
+
+
+def best(*contenders: str, figure: str = ""):
+    def reference(run: Run, target: Target) -> tuple[str, float]:
+        wanted, results = figure or target.figure, run.results[target.case]
+        values = {name: run(target.case, name, wanted) for name in contenders if wanted in results.get(name, {})}
+        name = min(values, key=values.get, default=contenders[0])
+        return f"{name} {figure}".strip(), values[name]
+
+    return reference
+
+
+def fixed(label: str, value: float):
+    return lambda run, target: (label, value)
+
+
+def share_plus(megabytes: int):
+    def reference(run: Run, target: Target) -> tuple[str, float]:
+        return f"state / N + {megabytes} MB", run(target.case, "distckpt", "state") / run.world + megabytes * MB
+
+    return reference
+
+
+def scaled(case: str, factor: int):
+    label = f"{factor} x {case}" if factor > 1 else case
+    return lambda run, target: (label, factor * run(case, target.contender, target.figure))
+
+
+def _one_copy(run: Run, target: Target) -> tuple[str, float]:
+    return "distckpt + 128 MB", run(target.case, "distckpt", target.figure) + 128 * MB
+
+
+def _trained(run: Run, target: Target) -> tuple[str, float]:
+    return "trained state", run(target.case, "distckpt", "state")
+
+
+BOUNDED = fixed("256 MB", 256 * MB)
+SCALING = ("stall", "durable", "resume", "save_memory")
+
+TARGETS = [
+    Target("gpt2", "stall", 0.7, best(*DCP)),
+    Target("gpt2", "stall", 1.25, best("floor")),
+    Target("gpt2", "stall", 1.2, best("floor"), cuda_only=True),
+    Target("gpt2", "first_stall", 0.5, best(*DCP)),
+    Target("gpt2", "first_stall", 2, best("distckpt", figure="stall")),
+    Target("gpt2", "durable", 0.7, best(*DCP)),
+    Target("gpt2", "durable", 1.25, best("floor")),
+    Target("gpt2", "cpu", 0.2, best(*DCP)),
+    Target("gpt2", "save_memory", 1, share_plus(64)),
+    Target("gpt2", "save_device_memory", 1, fixed("64 MB", 64 * MB)),
+    Target("gpt2", "resume", 0.7, best(*DCP)),
+    Target("gpt2", "resume", 1.15, best("floor")),
+    Target("gpt2", "resume_memory", 1, BOUNDED),
+    Target("gpt2", "broadcast_memory", 1, BOUNDED),
+    Target("gpt2", "stall", 1 / 10, best(*PEERS), "distckpt-overlap"),
+    Target("gpt2", "stall", 1, fixed("20 ms", 0.020), "distckpt-overlap", cuda_only=True),
+    Target("gpt2", "stall", 1.1, best("distckpt"), "distckpt-copies"),
+    Target("gpt2", "durable", 1.25, best("floor-copies"), "distckpt-copies"),
+    Target("gpt2", "save_memory", 1, _one_copy, "distckpt-copies"),
+    Target("training", "lost", 1 / 5, best(*PEERS, "dcp-overlap")),
+    Target("training", "lost", 1 / 5, best(*PEERS, "dcp-overlap"), "distckpt-overlap"),
+    Target("unwrapped", "stall", 1, best(*PEERS)),
+    Target("fsdp", "stall", 1, best(*DCP)),
+    Target("fsdp", "durable", 0.7, best(*DCP)),
+    Target("fsdp", "reshard", 0.7, best(*DCP)),
+    Target("fsdp", "reshard_memory", 1, BOUNDED),
+    *(Target("tensors-20k", figure, 1 / 3, best(*PEERS)) for figure in ("stall", "durable", "resume")),
+    *(Target("tensors-20k", figure, 1.2, scaled("tensors-2k", 10)) for figure in SCALING),
+    *(Target("bytes-5gb", figure, 1.2, scaled("bytes-500mb", 10)) for figure in SCALING),
+    Target("lora-12", "written", 1.1, _trained),
+    Target("lora-48", "written", 1.1, _trained),
+    Target("lora-wide", "stall", 1.2, scaled("lora-12", 1)),
+    Target("lora-48", "stall", 1.2, scaled("lora-12", 1)),
+    Target("maybe-save", "call", 0.01, fixed("20 ms step", 0.020)),
+    Target("s3", "durable", 1.25, best("plain-transfer")),
+    Target("s3", "resume", 1.25, best("plain-transfer")),
+    Target("s3", "resume", 1.25, best("plain-transfer", figure="download")),
+    Target("s3", "save_memory", 1, share_plus(256)),
+    Target("s3", "resume_memory", 1, BOUNDED),
+]
+
+
+def judge(report: dict) -> list[dict]:
+    """A verdict on each target whose figure and reference were both measured."""
+    run, verdicts = Run(report), []
+    for target in TARGETS:
+        if target.cuda_only and not run.cuda:
+            continue
+        try:
+            value = run(target.case, target.contender, target.figure)
+            against, reference = target.reference(run, target)
+        except KeyError:
+            continue
+        verdicts.append(
+            {
+                "case": target.case,
+                "contender": target.contender,
+                "figure": target.figure,
+                "value": value,
+                "against": against,
+                "reference": reference,
+                "ratio": value / reference if reference > 0 else None,  # noise can make a difference negative
+                "limit": target.limit,
+                "met": reference > 0 and value <= target.limit * reference,
+            }
+        )
+    return verdicts
