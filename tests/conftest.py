@@ -1,0 +1,41 @@
+"""Fixtures for more than one folder of tests."""
+
+import os
+
+import pytest
+
+from tests.support.s3 import Link, S3Server
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _s3_process(request, tmp_path_factory):
+    """If any test will need the server, it warms up behind the tests that come first."""
+    server = S3Server(tmp_path_factory.mktemp("s3"))
+    if any("s3_server" in item.fixturenames for item in request.session.items):
+        server.launch()
+    yield server
+    server.kill()
+
+
+@pytest.fixture(scope="session")
+def s3_server(_s3_process):
+    _s3_process.start()
+    return _s3_process
+
+
+@pytest.fixture
+def s3_link(s3_server, monkeypatch):
+    """The way to the server. The environment points this process and its children down it."""
+    link = Link(s3_server)
+    for name in [name for name in os.environ if name.startswith(("AWS_", "FSSPEC_"))]:
+        monkeypatch.delenv(name)
+    for name, value in link.environment.items():
+        monkeypatch.setenv(name, value)
+    yield link
+    link.close()
+
+
+@pytest.fixture
+def s3_url(s3_server, s3_link):
+    """An unused folder in S3."""
+    return s3_server.new_url()

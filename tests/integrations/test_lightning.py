@@ -1,0 +1,290 @@
+"""The plug-in and the callback under the real Trainer."""
+
+import argparse
+import os
+import signal
+import threading
+
+import pytest
+import torch
+from lightning.fabric.utilities.data import AttributeDict
+from lightning.pytorch import Callback
+from lightning.pytorch.callbacks import EarlyStopping, StochasticWeightAveraging, Timer
+from lightning.pytorch.plugins.environments import LightningEnvironment
+from lightning.pytorch.plugins.io import TorchCheckpointIO
+from lightning.pytorch.strategies import DDPStrategy
+from lightning.pytorch.trainer.states import RunningStage
+
+import distckpt
+from distckpt.integrations import lightning_values
+from distckpt.integrations.lightning import DistckptIO, load_from_checkpoint
+from distckpt.storage.local import LocalStorage
+from tests.integrations.modules import ROWS, Holder, Loss, Net, fit, trainer_for
+from tests.support.ranks import run_ranks, try_ranks
+from tests.support.training import assert_same, seed_everything
+
+pytestmark = pytest.mark.filterwarnings("ignore:::lightning")
+BEST_TWO = {"monitor": "score", "save_top_k": 2, "filename": "{epoch}"}
+
+
+@pytest.fixture(autouse=True)
+def one_thread():
+    """As on the ranks: the order of a sum depends on the number of threads."""
+    before = torch.get_num_threads()
+    torch.set_num_threads(1)
+    yield
+    torch.set_num_threads(before)
+
+
+def names(folder):
+    return sorted(path.name for path in folder.iterdir())
+
+
+def assert_continued(resumed, whole, step):
+    assert resumed[1] == {number: loss for number, loss in whole[1].items() if number >= step} != {}
+    assert_same(resumed[0], whole[0])
+
+
+def before_manifests(monkeypatch, action):
+    write = LocalStorage.write
+
+    def wrapped(storage, name, blocks, **options):
+        if name.endswith("manifest.json"):
+            action(storage.url)
+        write(storage, name, blocks, **options)
+
+    monkeypatch.setattr(LocalStorage, "write", wrapped)
+
+
+@pytest.mark.parametrize(
+    ("step", "saving", "model", "options"),
+    [
+        (6, {}, {"extra": "draws between epochs"}, {}),
+        (12, {}, {"loader": "workers"}, {}),
+        (6, {}, {"loader": "resumable"}, {}),
+        (6, {"save_on_train_epoch_end": False}, {}, {}),
+        (6, {"save_on_train_epoch_end": False}, {"loader": "resumable"}, {}),
+        (6, {"every_n_train_steps": 6}, {}, {"limit_val_batches": 0}),
+        (8, {"every_n_train_steps": 4}, {"loader": "resumable"}, {}),
+        (6, {}, {}, {"reload_dataloaders_every_n_epochs": 1}),
+    ],
+)
+def test_fit_continues_exactly(tmp_path, step, saving, model, options):
+    options = {"saving": {"save_top_k": -1, "filename": "{step}", **saving}, "model": model, **options}
+    whole = fit(tmp_path / "a", 3, 1, **options)
+    assert len(whole[1]) == 18
+    assert_continued(fit(tmp_path / "b", 3, 2, tmp_path / f"a/step={step}.ckpt", **options), whole, step)
+
+
+def test_without_the_callback_a_resumed_run_differs_and_with_it_a_whole_run_does_not(tmp_path):
+    whole = fit(tmp_path / "a", 2, 1, random_state=False, plugin=TorchCheckpointIO)
+    assert_same(fit(tmp_path / "b", 2, 1), whole)
+    assert fit(tmp_path / "c", 2, 2, tmp_path / "b/step=6.ckpt", random_state=False)[1][6] != whole[1][6]
+
+
+class Launched(LightningEnvironment):
+    creates_processes_externally = True
+
+
+def under_ddp(rank, folder, model):
+    os.environ.update(LOCAL_RANK=str(rank))
+
+    def run(name, seed, resume=None):
+        options = {"strategy": DDPStrategy(), "devices": 2, "plugins": [Launched()], "model": model}
+        return fit(folder / name, 3, seed + rank, resume, **options)
+
+    whole = run("a", 10)
+    last = load_from_checkpoint(Net, folder / "a/step=9.ckpt")  # on every rank, as soon as `fit` has returned
+    assert_same(
+        dict(last.layers[0].state_dict()), {key: whole[0]["averaged"][f"layers.0.{key}"] for key in ("weight", "bias")}
+    )
+    assert_continued(run("b", 20, folder / "a/step=3.ckpt"), whole, 3)
+    return whole[1]
+
+
+def every_loader_under_ddp(rank, folder):
+    return [under_ddp(rank, folder / loader, {"loader": loader}) for loader in ("shuffled", "resumable")]
+
+
+def test_fit_continues_exactly_under_ddp_and_on_fewer_ranks(tmp_path):
+    first, second = run_ranks(2, every_loader_under_ddp, tmp_path)
+    assert first != second
+    assert min(fit(tmp_path / "alone", 2, 0, tmp_path / "shuffled/a/step=3.ckpt")[1]) == 3
+
+
+@pytest.mark.parametrize("last", [True, "link"])
+def test_the_same_checkpoints_are_kept_as_by_lightning(tmp_path, last):
+    kept = {}
+    for plugin in (TorchCheckpointIO, DistckptIO):
+        seed_everything(0)
+        folder = tmp_path / plugin.__name__
+        others = [EarlyStopping("score", patience=9), Timer()]
+        trainer = trainer_for(folder, 5, plugin=plugin, callbacks=others, saving={**BEST_TWO, "save_last": last})
+        trainer.fit(Net())
+        options = {"weights_only": False}
+        kept[plugin] = {name: plugin().load_checkpoint(folder / name, **options) for name in names(folder)}
+        assert (folder / "last.ckpt").is_symlink() == (last == "link")
+        for checkpoint in kept[plugin].values():
+            checkpoint["callbacks"] = checkpoint["callbacks"][others[0].state_key]  # the rest hold paths and times
+    assert list(kept[DistckptIO]) == ["epoch=1.ckpt", "epoch=4.ckpt", "last.ckpt"]
+    assert_same(kept[DistckptIO], kept[TorchCheckpointIO])
+    assert [info.step for info in distckpt.list_checkpoints(folder / "last.ckpt")] == [30]
+    assert trainer.validate(Net(), ckpt_path="best", verbose=False)
+
+
+def test_training_goes_on_while_best_and_last_are_written_and_removals_wait(tmp_path, monkeypatch):
+    gate, seen = threading.Event(), {}
+    before_manifests(monkeypatch, lambda url: "epoch=0" in url or trainer.global_step < 12 or gate.wait(60))
+
+    class Watcher(Callback):
+        def on_train_batch_start(self, trainer, *_):
+            if trainer.global_step == 5 + 6:
+                trainer.strategy.checkpoint_io.wait()
+            if trainer.global_step == 15:
+                seen.update({name: distckpt.list_checkpoints(tmp_path / name) for name in names(tmp_path)})
+                gate.set()
+
+    trainer = trainer_for(tmp_path, 3, callbacks=[Watcher()], saving={"filename": "{epoch}", "save_last": True})
+    trainer.fit(Net())
+    steps = {name: [info.step for info in found] for name, found in seen.items()}
+    assert steps == {"epoch=0.ckpt": [6], "epoch=1.ckpt": [], "last.ckpt": [6]}
+    assert names(tmp_path) == ["epoch=2.ckpt", "last.ckpt"]
+
+
+@pytest.mark.parametrize("epochs", [2, 3])
+def test_a_failed_save_is_raised_and_removes_nothing(tmp_path, monkeypatch, epochs):
+    def fill_disk(url):
+        if "epoch=0" not in url:
+            raise OSError(28, "No space left on device")
+
+    before_manifests(monkeypatch, fill_disk)
+    with pytest.raises(distckpt.CheckpointError, match=r"step 12 failed.*No space"):
+        trainer_for(tmp_path, epochs, saving={"filename": "{epoch}", "save_last": "link"}).fit(Net())
+    assert DistckptIO().load_checkpoint(tmp_path / "epoch=0.ckpt")["global_step"] == 6
+    assert DistckptIO().load_checkpoint(tmp_path / "last.ckpt")["global_step"] == 6
+
+
+def test_sigterm_waits_for_the_save_in_flight(tmp_path, monkeypatch):
+    gate = threading.Event()
+    before_manifests(monkeypatch, lambda _: gate.wait(60) and threading.Event().wait(0.2))
+
+    class Preempting(Callback):
+        def on_train_batch_start(self, trainer, *_):
+            if trainer.global_step == 7:
+                signal.raise_signal(signal.SIGTERM)
+
+        def on_exception(self, *_):
+            gate.set()
+
+    with pytest.raises(SystemExit):
+        trainer_for(tmp_path, 3, callbacks=[Preempting()]).fit(Net())
+    assert [info.step for info in distckpt.list_checkpoints(tmp_path / "step=6.ckpt")] == [6]
+
+
+def killed_before_the_second_commit(rank, folder, saving):
+    def die(url):
+        while "epoch=1" in url and os.readlink(folder / "last.ckpt") != "epoch=1.ckpt":
+            threading.Event().wait(0.01)
+        if "epoch=1" in url:
+            os.kill(os.getpid(), signal.SIGKILL)
+
+    before_manifests(pytest.MonkeyPatch(), die)
+    fit(folder, 3, 1, saving=saving)
+
+
+def test_a_link_to_a_save_that_was_killed_leads_to_the_one_before(tmp_path, caplog):
+    saving = {"filename": "{epoch}", "save_last": "link"}
+    (outcome,) = try_ranks(1, killed_before_the_second_commit, tmp_path / "a", saving)
+    assert outcome.status == -signal.SIGKILL, outcome.error
+    assert_continued(fit(tmp_path / "a", 3, 2, "last", saving=saving), fit(tmp_path / "b", 3, 1), 6)
+    assert "never finished" in caplog.text
+
+
+def test_a_run_moves_over_from_lightnings_own_files(tmp_path):
+    saving = {"filename": "{epoch}", "save_last": True}
+    model = {"loss": "absolute", "optimizer": None}
+
+    class Plain(Net):
+        def configure_optimizers(self):
+            return torch.optim.AdamW(self.parameters())
+
+    trainer_for(tmp_path, 1, plugin=TorchCheckpointIO, saving=saving).fit(Plain(**model))
+    assert (tmp_path / "last.ckpt").is_file()
+    trainer_for(tmp_path, 2, saving=saving).fit(net := Plain(**model), ckpt_path="last")
+    assert min(net.losses) == 6
+    assert names(tmp_path) == ["epoch=1.ckpt", "last.ckpt"]
+    assert distckpt.open_checkpoint(tmp_path / "last.ckpt").info.step == 12
+
+
+def test_saving_over_a_link_leaves_its_target(tmp_path):
+    plugin = DistckptIO()
+    plugin.save_checkpoint({"global_step": 1}, tmp_path / "best.ckpt")
+    (tmp_path / "last.ckpt").symlink_to("best.ckpt")
+    plugin.save_checkpoint({"global_step": 2}, tmp_path / "last.ckpt")
+    plugin.teardown()
+    assert [plugin.load_checkpoint(tmp_path / name)["global_step"] for name in names(tmp_path)] == [1, 2]
+
+
+def test_a_save_after_fit_is_durable_on_return_and_other_tools_read_it(tmp_path, monkeypatch):
+    trainer = trainer_for(tmp_path, 1, callbacks=[StochasticWeightAveraging(0.01, 1)], saving={"save_top_k": 0})
+    trainer.fit(net := Net())
+    before_manifests(monkeypatch, lambda _: threading.Event().wait(0.1))
+    trainer.save_checkpoint(tmp_path / "final.ckpt")
+    distckpt.load_weights(other := Net(), tmp_path / "final.ckpt")
+    assert_same(other.state_dict(), net.state_dict())
+
+
+def test_a_module_is_rebuilt_from_its_hyper_parameters(tmp_path):
+    extra = AttributeDict(stage=RunningStage.TRAINING, by={Loss.SQUARE: (torch.nn.GELU,)})
+    extra.arguments = argparse.Namespace(loss=Loss.ABSOLUTE)
+    trainer_for(tmp_path, 1).fit(net := Net(5, Loss.ABSOLUTE, torch.optim.RMSprop, extra))
+    rebuilt = load_from_checkpoint(Net, tmp_path / "step=6.ckpt", loader="workers")
+    assert_same(dict(rebuilt.hparams), {**net.hparams, "loader": "workers"})
+    assert_same(rebuilt.state_dict(), net.state_dict())
+    with pytest.raises(RuntimeError, match="size mismatch"):
+        load_from_checkpoint(Net, tmp_path / "step=6.ckpt", width=6)
+
+
+@pytest.mark.parametrize("layer", [torch.nn.ReLU(), torch.relu, os.PathLike])
+def test_a_hyper_parameter_that_needs_pickle_is_refused_before_training(tmp_path, layer):
+    with pytest.raises(distckpt.CheckpointError, match=r"hyper_parameters/layer.*ignore="):
+        trainer_for(tmp_path, 1).fit(Holder(layer), torch.utils.data.DataLoader(ROWS))
+
+
+@pytest.mark.parametrize("named", [("os", "system", ()), ("this", "s", ()), ("torch.nn", "Linear", (1,))])
+def test_a_checkpoint_cannot_name_other_code(tmp_path, named):
+    plugin = DistckptIO()
+    plugin.save_checkpoint({"class": lightning_values._Named(*named)}, tmp_path / "a.ckpt")
+    with pytest.raises(distckpt.StateMismatchError, match="not an imported enum"):
+        plugin.load_checkpoint(tmp_path / "a.ckpt")
+    plugin.teardown()
+
+
+@pytest.mark.parametrize("where", ["disk", "url"])
+def test_any_key_comes_back_and_removal_spares_other_files(tmp_path, where):
+    path = f"{'memory://' * (where == 'url')}{tmp_path}/a.ckpt"
+    plugin, checkpoint = DistckptIO(), {"epoch": 1, "none": None, "rng": torch.ones(2), 3: "three"}
+    for _ in range(2):
+        plugin.save_checkpoint(checkpoint, path)
+    assert_same(plugin.load_checkpoint(path), checkpoint)
+    storage = distckpt.storage.open_storage(path)
+    storage.write("notes.txt", [b"mine"])
+    plugin.remove_checkpoint(path)
+    plugin.teardown()
+    assert list(storage.list()) == ["notes.txt"]
+    with pytest.raises(FileNotFoundError):
+        plugin.load_checkpoint(path)
+
+
+def test_a_managers_run_is_neither_replaced_nor_removed(tmp_path):
+    with distckpt.CheckpointManager(tmp_path, {"progress": {}}) as manager:
+        manager.save(1)
+    plugin = DistckptIO()
+    with pytest.raises(distckpt.CheckpointError, match="CheckpointManager"):
+        plugin.remove_checkpoint(tmp_path)
+    with pytest.raises(distckpt.CheckpointError, match="CheckpointManager"):
+        plugin.save_checkpoint({"global_step": 2}, tmp_path)
+    with pytest.raises(distckpt.CheckpointError, match="not a Lightning checkpoint"):
+        plugin.load_checkpoint(tmp_path)
+    plugin.teardown()
+    assert [info.step for info in distckpt.list_checkpoints(tmp_path)] == [1]

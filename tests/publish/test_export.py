@@ -1,0 +1,203 @@
+import hashlib
+import json
+import os
+import re
+import resource
+import signal
+
+import pytest
+import safetensors.torch
+import torch
+
+from distckpt import CheckpointError
+from distckpt.publish import export, publish
+from tests.support.ranks import run_ranks
+
+
+def assert_same(actual, expected):
+    torch.testing.assert_close(dict(actual), dict(expected), rtol=0, atol=0, equal_nan=True)
+
+
+def contents(folder):
+    return {str(path.relative_to(folder)): path.is_file() and path.read_bytes() for path in folder.rglob("*")}
+
+
+def load_folder(folder):
+    files = sorted(folder.glob("*.safetensors"))
+    return {name: tensor for file in files for name, tensor in safetensors.torch.load_file(file).items()}
+
+
+@pytest.fixture
+def state():
+    generator = torch.Generator().manual_seed(0)
+    return {
+        "a.flags": torch.tensor([True, False, True]),
+        "a.weight": torch.randn(30, 20, generator=generator).t(),
+        "a.bias": torch.randn(7, generator=generator).bfloat16(),
+        "b.count": torch.tensor(2**60 + 1),
+        "b.empty": torch.zeros(0, 3),
+        "b.wave": torch.randn(5, dtype=torch.complex64, generator=generator),
+        "b.weight": torch.randn(4, 3, 5, 5, generator=generator).to(memory_format=torch.channels_last),
+        "c.small": torch.randn(9, generator=generator).to(torch.float8_e4m3fn),
+        "c.wéight": torch.tensor([float("nan"), float("inf"), -0.0], dtype=torch.float64),
+    }
+
+
+@pytest.fixture
+def source(tmp_path, state):
+    optimizer = {"state": {0: {"exp_avg": torch.ones(3)}}, "param_groups": [{"lr": 0.1}]}
+    torch.save({"state_dict": state, "optimizer": optimizer, "meta": {"host": "secret-host"}}, tmp_path / "in.pth")
+    return tmp_path / "in.pth"
+
+
+def test_the_safetensors_library_reads_an_export(source, state, tmp_path):
+    assert export(source, tmp_path / "new" / "out") == [tmp_path / "new" / "out" / "model.safetensors"]
+    assert_same(load_folder(tmp_path / "new" / "out"), state)
+
+
+@pytest.mark.parametrize("mmap", [False, True])
+def test_torch_reads_an_exported_pth(source, state, tmp_path, mmap):
+    export(source, tmp_path / "out.pth")
+    loaded = torch.load(tmp_path / "out.pth", weights_only=True, mmap=mmap)
+    assert_same(loaded, state)
+    assert list(loaded) == list(state)
+
+
+def test_a_tensor_of_many_blocks_keeps_its_order(tmp_path):
+    state = {"x.wide": torch.arange(9_000_000, dtype=torch.int32).reshape(-1, 2).t()}
+    torch.save(state, tmp_path / "in.pth")
+    export(tmp_path / "in.pth", tmp_path / "out.safetensors")
+    assert torch.equal(safetensors.torch.load_file(tmp_path / "out.safetensors")["x.wide"], state["x.wide"])
+
+
+def test_shards_respect_the_limit_and_the_index_names_them(source, state, tmp_path):
+    export(source, out := tmp_path / "out", max_shard_size="1.3kB")
+    index = json.loads((out / "model.safetensors.index.json").read_text())
+    shards = {file.name: safetensors.torch.load_file(file) for file in out.glob("*.safetensors")}
+    assert index["weight_map"] == {name: file for file, shard in shards.items() for name in shard}
+    assert index["metadata"]["total_size"] == sum(tensor.nbytes for tensor in state.values())
+    assert all(len(shard) == 1 or sum(t.nbytes for t in shard.values()) <= 1300 for shard in shards.values())
+    assert len(shards) > 2
+    assert_same(load_folder(out), state)
+
+
+def test_dtype_converts_only_ordinary_floats(source, state, tmp_path):
+    export(source, tmp_path / "out", dtype="fp16")
+    converted = {"a.weight", "a.bias", "b.empty", "b.weight", "c.wéight"}
+    assert_same(load_folder(tmp_path / "out"), {n: t.half() if n in converted else t for n, t in state.items()})
+
+
+def test_what_an_export_loses_is_reported(tmp_path, caplog):
+    torch.save({"a.weight": torch.tensor([1e9, 1.0, torch.inf]), "a._extra_state": {"k": 1}}, tmp_path / "in.pth")
+    export(tmp_path / "in.pth", tmp_path / "out", dtype=torch.float16)
+    assert "a.weight: 1 value(s) are too large" in caplog.text
+    assert "left out: a._extra_state" in caplog.text
+
+
+def test_tied_weights_are_stored_once_unless_the_config_unties_them(tmp_path):
+    shared = torch.randn(4, 4)
+    torch.save({"embed.weight": shared, "a_head.weight": shared}, source := tmp_path / "in.pth")
+    export(source, tmp_path / "tied")
+    assert list(load_folder(tmp_path / "tied")) == ["embed.weight"]
+    loaded = torch.load(export(tmp_path / "tied", tmp_path / "out.pth")[0])
+    assert loaded["embed.weight"].data_ptr() == loaded["a_head.weight"].data_ptr()
+    (tmp_path / "config.json").write_text('{"tie_word_embeddings": false}')
+    export(source, tmp_path / "untied", config=tmp_path / "config.json")
+    assert_same(load_folder(tmp_path / "untied"), {"embed.weight": shared, "a_head.weight": shared})
+
+
+def test_the_config_follows_the_dtype(source, tmp_path):
+    (tmp_path / "config.json").write_text('{"dtype": "float32", "n": 1}', encoding="utf-8-sig")
+    export(source, tmp_path / "out", dtype="bf16", config=tmp_path / "config.json")
+    assert json.loads((tmp_path / "out" / "config.json").read_text()) == {"dtype": "bfloat16", "n": 1}
+
+
+def test_an_export_replaces_all_of_an_earlier_one_and_nothing_else(source, tmp_path):
+    (out := tmp_path / "out").mkdir()
+    (out / "tokenizer.json").write_text("mine")
+    for limit in ("5GB", 100, 2000, "5GB"):
+        files = export(source, out, max_shard_size=limit)
+        assert set(out.iterdir()) == {*files, out / "tokenizer.json"}
+        assert (out / "model.safetensors").exists() == (limit == "5GB")
+
+
+@pytest.mark.parametrize(
+    "name", ["model.safetensors", "model-00001-of-00009.safetensors", "model.safetensors.index.json", "config.json"]
+)
+def test_other_peoples_files_are_refused_not_replaced(source, tmp_path, name):
+    (out := tmp_path / "out").mkdir()
+    (tmp_path / "config.json").write_text('{"n": 1}')
+    if name.endswith(".json"):
+        (out / name).write_text('{"metadata": {}}')
+    else:
+        safetensors.torch.save_file({"x": torch.ones(1)}, out / name)
+    before = contents(tmp_path)
+    with pytest.raises(CheckpointError, match=f"{name} is in the way"):
+        export(source, out, max_shard_size=100, config=tmp_path / "config.json")
+    assert contents(tmp_path) == before
+
+
+def test_the_source_is_not_overwritten(source):
+    before = source.read_bytes()
+    with pytest.raises(CheckpointError, match="in the way"):
+        export(source, source)
+    assert source.read_bytes() == before
+
+
+@pytest.mark.parametrize("name", ["old", "new/deep", "old.pth", "new.pth"])
+def test_an_interrupted_export_changes_nothing(source, tmp_path, name):
+    export(source, tmp_path / "old")
+    export(source, tmp_path / "old.pth")
+    before = contents(tmp_path)
+
+    def interrupt(done, total):
+        if done > total / 2:
+            raise KeyboardInterrupt
+
+    with pytest.raises(KeyboardInterrupt):
+        export(source, tmp_path / name, dtype="fp16", max_shard_size=100, progress=interrupt)
+    assert contents(tmp_path) == before
+
+
+def _write_with_no_room(rank, source, out):
+    signal.signal(signal.SIGXFSZ, signal.SIG_IGN)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (1500, resource.RLIM_INFINITY))
+    for function, name in [(export, "folder"), (export, "file.pth"), (publish, "name")]:
+        with pytest.raises(CheckpointError, match="could not write"):
+            function(source, out / name)
+
+
+def test_a_failed_write_is_an_error_and_leaves_nothing(source, tmp_path):
+    run_ranks(1, _write_with_no_room, source, tmp_path)
+    assert list(tmp_path.iterdir()) == [source]
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"dtype": "int8"}, "dtype must be"),
+        ({"max_shard_size": "big"}, "not a shard size"),
+        ({"max_shard_size": 0}, "not a shard size"),
+        ({"entry": "ema"}, "ema"),
+        ({"config": "/nonexistent/config.json"}, "config.json"),
+        ({"out": "s3://bucket/model"}, "local path"),
+    ],
+)
+def test_bad_options_are_named(source, tmp_path, options, message):
+    with pytest.raises(CheckpointError, match=message):
+        export(source, **{"out": tmp_path / "out", **options})
+    assert list(tmp_path.iterdir()) == [source]
+
+
+@pytest.mark.parametrize(("name", "suffix"), [("net-1.5", ".safetensors"), ("net-1.5.pth", ".pth")])
+def test_publishing_names_the_file_by_its_hash_and_keeps_nothing_private(source, state, tmp_path, name, suffix):
+    file = publish(source, tmp_path / "out" / name)
+    raw = file.read_bytes()
+    assert file == tmp_path / "out" / f"net-1.5-{hashlib.sha256(raw).hexdigest()[:8]}{suffix}"
+    assert not re.search(b"secret-host|exp_avg|" + re.escape(os.fsencode(tmp_path)), raw)
+    assert_same(torch.load(file) if suffix == ".pth" else safetensors.torch.load(raw), state)
+
+    torch.save({"model": {n: t.contiguous() for n, t in state.items()}, "epoch": 3}, tmp_path / "other.pth")
+    assert publish(tmp_path / "other.pth", tmp_path / "out" / name) == file
+    assert list(file.parent.iterdir()) == [file]
+    assert file.stat().st_mode == source.stat().st_mode
