@@ -1,18 +1,21 @@
 """However a script ends, its last save is finished or its exit status says that it was not."""
 
 import gc
+import os
 import signal
 import subprocess
 import sys
 import threading
 import time
 from pathlib import Path
+from unittest import mock
 
 import psutil
 import pytest
 import torch.distributed as dist
 
 from distckpt import CheckpointError, list_checkpoints
+from distckpt.format.shard import CHUNK
 from tests.support.faults import Job, assert_tidy, intercepted, refuse, resumed, saved, steps_in
 from tests.support.ranks import run_ranks
 
@@ -133,6 +136,38 @@ def interrupted_in_close(_, root):
 def test_a_save_that_is_given_up_is_never_committed(tmp_path):
     run_ranks(1, interrupted_in_close, tmp_path)
     assert steps_in(tmp_path) == [1] and resumed(tmp_path) == 1
+
+
+def interrupted_in_resume(_, root, size):
+    """Ctrl-C arrives while the first chunk is still being read, after a later one has overtaken it."""
+    real, overtaken, ended = os.preadv, threading.Event(), threading.Event()
+
+    def preadv(descriptor, buffers, offset):
+        if offset >= CHUNK or len(buffers[0]) < CHUNK:
+            count = real(descriptor, buffers, offset)
+            if offset >= 3 * CHUNK:
+                overtaken.set()
+            return count
+        overtaken.wait()
+        signal.pthread_kill(threading.main_thread().ident, signal.SIGINT)
+        time.sleep(0.3)
+        count = real(descriptor, buffers, offset)
+        ended.set()
+        return count
+
+    signal.signal(signal.SIGINT, signal.default_int_handler)
+    with Job(root, size=size) as job, mock.patch("distckpt.restore.read.STOP_SECONDS", 60):
+        with mock.patch.object(os, "preadv", preadv), pytest.raises(KeyboardInterrupt):
+            job.resume()
+        assert ended.is_set()
+        assert not job.state["weights"][: CHUNK // 8].any()
+
+
+def test_an_interrupted_resume_waits_for_its_reads_and_drops_them(tmp_path):
+    size = 6 * CHUNK // 4
+    saved(tmp_path, 1, size=size)
+    run_ranks(1, interrupted_in_resume, tmp_path, size)
+    assert resumed(tmp_path, size=size) == 1
 
 
 def test_a_new_manager_sees_the_last_save_of_one_that_was_dropped(tmp_path):
