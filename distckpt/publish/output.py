@@ -63,11 +63,26 @@ def install(
         return install(stage, folder, last=last, replace=replace, remove=remove)
     for name in files:
         (folder / name).parent.mkdir(parents=True, exist_ok=True)
-    for name in remove:
-        (folder / name).unlink(missing_ok=True)
-    for name in sorted(files, key=lambda name: name == last):
-        (stage / name).replace(folder / name)
+    changed = [name for name in files if name in replace or name in remove or not (folder / name).exists()]
+    changed.sort(key=lambda name: name == last)
+    _swap(stage, folder, changed, list(dict.fromkeys([*remove, *changed[:-1]])))
     _sync_folders(folder, files)
+
+
+def _swap(stage: Path, folder: Path, arriving: list[str], leaving: list[str]) -> None:
+    """Old files are only set aside, so that an error or an interruption before the last rename can put them back."""
+    with staging(folder) as aside:
+        moves = [(folder / name, aside / str(n)) for n, name in enumerate(leaving) if (folder / name).is_file()]
+        moves += [(stage / name, folder / name) for name in arriving]
+        try:
+            for source, target in moves:
+                source.replace(target)
+        except BaseException:
+            if any((stage / name).exists() for name in arriving):
+                for source, target in reversed(moves):
+                    if not source.exists():
+                        target.replace(source)
+            raise
 
 
 def _sync_folders(folder: Path, files: list[str]) -> None:

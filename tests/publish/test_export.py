@@ -1,9 +1,12 @@
+import errno
 import hashlib
+import itertools
 import json
 import os
 import re
 import resource
 import signal
+from pathlib import Path
 
 import pytest
 import safetensors.torch
@@ -157,6 +160,37 @@ def test_an_interrupted_export_changes_nothing(source, tmp_path, name):
     with pytest.raises(KeyboardInterrupt):
         export(source, tmp_path / name, dtype="fp16", max_shard_size=100, progress=interrupt)
     assert contents(tmp_path) == before
+
+
+@pytest.mark.parametrize("fault", [KeyboardInterrupt(), OSError(errno.ENOSPC, "No space")], ids=["ctrl-c", "error"])
+@pytest.mark.parametrize("afterwards", [False, True])
+@pytest.mark.parametrize(("old", "new"), [(100, 100), (100, "5GB"), ("5GB", 100)])
+def test_a_fault_at_any_rename_leaves_the_old_export_or_the_new(
+    source, tmp_path, monkeypatch, fault, afterwards, old, new
+):
+    def run(name, limit, dtype):
+        (tmp_path / "config.json").write_text(json.dumps({"for": dtype}))
+        export(source, tmp_path / name, dtype=dtype, max_shard_size=limit, config=tmp_path / "config.json")
+        return contents(tmp_path / name)
+
+    before, after, real = run("out", old, "fp32"), run("expected", new, "fp16"), Path.replace
+    for point in itertools.count():
+        calls = itertools.count()
+
+        def replace(path, target, calls=calls, point=point):
+            if next(calls) != point:
+                return real(path, target)
+            if afterwards:
+                real(path, target)
+            raise fault
+
+        with monkeypatch.context() as patch, pytest.raises((KeyboardInterrupt, CheckpointError)):
+            patch.setattr(Path, "replace", replace)
+            run("out", new, "fp16")
+            raise KeyboardInterrupt  # past the last rename
+        if contents(tmp_path / "out") != before:
+            break
+    assert contents(tmp_path / "out") == after and point >= len(after) - 1
 
 
 def _write_with_no_room(rank, source, out):
