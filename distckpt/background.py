@@ -2,6 +2,7 @@
 
 import queue
 import threading
+import time
 from collections.abc import Callable
 from concurrent.futures import Future
 from typing import Any, TypeVar
@@ -28,22 +29,30 @@ class Workers:
 
     def __init__(self, name: str, count: int = 1) -> None:
         self._jobs: queue.SimpleQueue[tuple[Future[Any], Callable[[], Any]] | None] = queue.SimpleQueue()
-        self._name, self._most, self._count = name, count, 0
+        self._name, self._most = name, count
+        self._threads: list[threading.Thread] = []
         self.last: Future[Any] = Future()
         self.last.set_result(None)
 
     def submit(self, function: Callable[[], T]) -> "Future[T]":
         self.last = future = Future[T]()
         self._jobs.put((future, function))
-        if self._count < self._most:
-            self._count += 1
-            threading.Thread(target=self._serve, name=f"distckpt-{self._name}", daemon=True).start()
+        if len(self._threads) < self._most:
+            thread = threading.Thread(target=self._serve, name=f"distckpt-{self._name}", daemon=True)
+            self._threads.append(thread)
+            thread.start()
         return future
 
     def close(self) -> None:
         """The threads end once they have done the jobs already given."""
-        for _ in range(self._count):
+        for _ in self._threads:
             self._jobs.put(None)
+
+    def join(self, seconds: float) -> None:
+        """After `close`, wait up to `seconds` for the threads to end."""
+        deadline = time.monotonic() + seconds
+        for thread in filter(threading.Thread.is_alive, self._threads):
+            thread.join(max(0, deadline - time.monotonic()))
 
     def _serve(self) -> None:
         while job := self._jobs.get():

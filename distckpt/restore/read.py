@@ -4,7 +4,7 @@ import errno
 import threading
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from concurrent.futures import Future, wait
+from concurrent.futures import Future
 from contextlib import contextmanager
 from functools import partial, reduce
 from operator import or_
@@ -109,7 +109,6 @@ class _Pass:
         self._workers = Workers("read", self._threads)
         self._free: list[memoryview] = []
         self._busy: deque[tuple[Future[None], memoryview]] = deque()
-        self._jobs: list[Future[None]] = []  # all that may be in flight
         self._stopped = False
 
     def __enter__(self) -> "_Pass":
@@ -119,7 +118,7 @@ class _Pass:
         self._stopped = True  # after an interruption, no thread may go on writing into the user's tensors
         self._workers.close()
         # Nor may one be left inside torch, which would abort the process at exit, or reading a closed descriptor.
-        wait(self._jobs, STOP_SECONDS)
+        self._workers.join(STOP_SECONDS)
         for reader, _ in list(self._open.values()):
             reader.close()
 
@@ -164,7 +163,7 @@ class _Pass:
         for transfer in transfers:
             while len(ahead) < self._threads and (upcoming := next(to_read, None)):
                 buffer = self._buffer()
-                ahead.append((self._start(partial(self._read, upcoming, buffer)), buffer))
+                ahead.append((self._workers.submit(partial(self._read, upcoming, buffer)), buffer))
             if transfer.reader == rank:
                 future, buffer = ahead.popleft()
                 self.channel.watch.result(future, self.channel.name, self.channel.what)
@@ -182,12 +181,7 @@ class _Pass:
         return self._free.pop() if self._free else aligned_buffer(self._blocks * (BLOCK + SUM) + 1)
 
     def _submit(self, job: Callable[[memoryview], None], buffer: memoryview) -> None:
-        self._busy.append((self._start(partial(job, buffer)), buffer))
-
-    def _start(self, job: Callable[[], None]) -> "Future[None]":
-        future = self._workers.submit(job)
-        self._jobs = [*(other for other in self._jobs if not other.done()), future]
-        return future
+        self._busy.append((self._workers.submit(partial(job, buffer)), buffer))
 
     def _drain(self, leave: int) -> None:
         while len(self._busy) > leave or (self._busy and self._busy[0][0].done()):
