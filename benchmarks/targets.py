@@ -72,7 +72,7 @@ TARGETS = [
     Target("gpt2", "stall", 1.25, best("floor")),
     Target("gpt2", "stall", 1.2, best("floor"), cuda_only=True),
     Target("gpt2", "first_stall", 0.5, best(*DCP)),
-    Target("gpt2", "first_stall", 2, best("distckpt", figure="stall")),
+    *(Target("gpt2", "first_stall", 2, best(name, figure="stall"), name) for name in ("distckpt", "distckpt-overlap")),
     Target("gpt2", "durable", 0.7, best(*DCP)),
     Target("gpt2", "durable", 1.25, best("floor")),
     Target("gpt2", "cpu", 0.2, best(*DCP)),
