@@ -2,6 +2,7 @@
 
 import logging
 import os
+import secrets
 from collections.abc import Mapping
 from concurrent.futures import Future, ThreadPoolExecutor, wait
 from contextlib import suppress
@@ -74,12 +75,23 @@ class Queue:
         return self._buffers.pop(0)[1]
 
     def _replace(self, path: str, state: Mapping[str, object], step: int) -> None:
-        """Writing through a link would replace its target, and a folder cannot be renamed over a file."""
-        beside = str(Path(path).with_name(f".{Path(path).name}.new"))
-        self.save(beside, state, step)
+        """Writing through a link would replace its target, and a folder cannot be renamed over a file.
+
+        Between the renames the old one has a name that `ckpt_path="last"` finds, or Lightning would start afresh.
+        """
+        target = Path(path)
+        new = target.with_name(f".{target.name}.new")
+        old = target.with_name(f"{target.stem}.old-{secrets.token_hex(4)}{target.suffix}")
+        self.save(str(new), state, step)
         self.wait()
-        os.remove(path)
-        os.rename(beside, path)
+        try:
+            os.rename(target, old)
+            os.rename(new, target)
+        except BaseException:
+            if not os.path.lexists(target):
+                os.rename(old, target)
+            raise
+        open_storage(target.parent).remove(old.name, durable=True)
 
     def _finish(self, saver: Saver) -> None:
         try:

@@ -25,6 +25,7 @@ from tests.support.training import assert_same, seed_everything
 
 pytestmark = pytest.mark.filterwarnings("ignore:::lightning")
 BEST_TWO = {"monitor": "score", "save_top_k": 2, "filename": "{epoch}"}
+WITH_LAST = {"filename": "{epoch}", "save_last": True}
 
 
 @pytest.fixture(autouse=True)
@@ -200,20 +201,49 @@ def test_a_link_to_a_save_that_was_killed_leads_to_the_one_before(tmp_path, capl
     assert "never finished" in caplog.text
 
 
+class Plain(Net):
+    """Has nothing that Lightning's own loader would refuse to unpickle."""
+
+    def __init__(self, loss="absolute", optimizer=None):
+        super().__init__(loss=loss, optimizer=optimizer)
+
+    def configure_optimizers(self):
+        return torch.optim.AdamW(self.parameters())
+
+
 def test_a_run_moves_over_from_lightnings_own_files(tmp_path):
-    saving = {"filename": "{epoch}", "save_last": True}
-    model = {"loss": "absolute", "optimizer": None}
-
-    class Plain(Net):
-        def configure_optimizers(self):
-            return torch.optim.AdamW(self.parameters())
-
-    trainer_for(tmp_path, 1, plugin=TorchCheckpointIO, saving=saving).fit(Plain(**model))
+    trainer_for(tmp_path, 1, plugin=TorchCheckpointIO, saving=WITH_LAST).fit(Plain())
     assert (tmp_path / "last.ckpt").is_file()
-    trainer_for(tmp_path, 2, saving=saving).fit(net := Plain(**model), ckpt_path="last")
+    trainer_for(tmp_path, 2, saving=WITH_LAST).fit(net := Plain(), ckpt_path="last")
     assert min(net.losses) == 6
     assert names(tmp_path) == ["epoch=1.ckpt", "last.ckpt"]
     assert distckpt.open_checkpoint(tmp_path / "last.ckpt").info.step == 12
+
+
+def stopped_as_last_is_replaced(rank, folder, killed):
+    rename = os.rename
+
+    def stopping(source, target):
+        if os.path.isdir(source) and os.path.basename(target) == "last.ckpt":
+            if killed:
+                os.kill(os.getpid(), signal.SIGKILL)
+            raise OSError("no rename")
+        rename(source, target)
+
+    os.rename = stopping
+    trainer_for(folder, 2, saving=WITH_LAST).fit(Plain(), ckpt_path="last")
+
+
+@pytest.mark.parametrize("killed", [True, False])
+def test_a_run_stopped_as_lightnings_own_last_file_is_replaced_continues(tmp_path, killed):
+    trainer_for(tmp_path, 1, plugin=TorchCheckpointIO, saving=WITH_LAST).fit(Plain())
+    (outcome,) = try_ranks(1, stopped_as_last_is_replaced, tmp_path, killed)
+    assert outcome.status == -signal.SIGKILL if killed else "no rename" in str(outcome.error)
+    assert (tmp_path / "last.ckpt").is_file() != killed
+    trainer_for(tmp_path, 2, saving=WITH_LAST).fit(net := Plain(), ckpt_path="last")
+    assert min(net.losses) == 6
+    trainer_for(tmp_path, 3, saving=WITH_LAST).fit(net := Plain(), ckpt_path="last")
+    assert min(net.losses) == 12
 
 
 def test_saving_over_a_link_leaves_its_target(tmp_path):
