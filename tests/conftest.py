@@ -1,10 +1,20 @@
-"""Fixtures for more than one folder of tests."""
+"""The `--all` option, and fixtures for more than one folder of tests."""
 
 import os
 
 import pytest
 
 from tests.support.s3 import Link, S3Server
+
+
+def pytest_addoption(parser):
+    parser.addoption("--all", action="store_true", help="also run the tests that are marked slow")
+
+
+def pytest_collection_modifyitems(config, items):
+    if not config.getoption("--all"):
+        config.hook.pytest_deselected(items=[item for item in items if item.get_closest_marker("slow")])
+        items[:] = [item for item in items if not item.get_closest_marker("slow")]
 
 
 @pytest.fixture(scope="session", autouse=True)
