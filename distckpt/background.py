@@ -20,6 +20,7 @@ def _settle(future: "Future[T]", function: Callable[[], T]) -> None:
 def spawn(function: Callable[[], T]) -> "Future[T]":
     """Call `function` on a thread of its own."""
     future: Future[T] = Future()
+    future.set_running_or_notify_cancel()  # too late to cancel, which asyncio would otherwise do
     threading.Thread(target=_settle, args=(future, function), name="distckpt-task", daemon=True).start()
     return future
 

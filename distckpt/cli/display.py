@@ -3,8 +3,7 @@
 import json
 import logging
 import sys
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 from rich import box
@@ -13,6 +12,9 @@ from rich.table import Table
 from rich.text import Text
 
 from distckpt.format.schema import plain_float
+from distckpt.progress import progress_bar
+
+progress = progress_bar
 
 
 def printable(value: object) -> str:
@@ -61,20 +63,6 @@ def emit(document: object) -> None:
         return plain_float(value) if isinstance(value, float) else value
 
     print(json.dumps(plain(document), indent=2, default=str))
-
-
-@contextmanager
-def progress(action: str) -> Iterator[Callable[[int, int], None]]:
-    """A bar on stderr, if that is a terminal. Yields a function of the bytes done and the bytes in all."""
-    if not sys.stderr.isatty():
-        yield lambda done, total: None
-        return
-    from rich.progress import BarColumn, DownloadColumn, Progress, TimeRemainingColumn, TransferSpeedColumn
-
-    columns = action, BarColumn(), DownloadColumn(), TransferSpeedColumn(), TimeRemainingColumn()
-    with Progress(*columns, console=Console(stderr=True), transient=True, redirect_stdout=False) as bar:
-        task = bar.add_task(action, total=None)
-        yield lambda done, total: bar.update(task, completed=done, total=total)
 
 
 def size(nbytes: int) -> str:

@@ -1,6 +1,5 @@
 """A shard: a safetensors file whose header holds a checksum for every block of its data."""
 
-import json
 import re
 from collections.abc import Iterable, Iterator
 from contextlib import closing
@@ -10,20 +9,15 @@ import xxhash
 from distckpt.errors import CorruptCheckpointError
 from distckpt.format.geometry import Shape
 from distckpt.format.manifest import Shard
+from distckpt.format.safetensors import MAX_HEADER_BYTES, PORTABLE_DTYPE_CODES, encode_header
 from distckpt.format.schema import to_json
 from distckpt.storage import ALIGNMENT, Reader, Storage, aligned_buffer
 
 BLOCK = 256 << 10  # what one checksum covers, so the least that can be read and checked
 CHUNK = 8 << 20  # what is read, written or sent at once
 SUM = 8  # bytes of one checksum
-MAX_HEADER_BYTES = 100_000_000  # the safetensors library's limit
 
-# Only what every supported release of safetensors knows. Any other dtype is stored as its bytes.
-DTYPE_CODES = {
-    "bool": "BOOL", "uint8": "U8", "int8": "I8", "int16": "I16", "int32": "I32", "int64": "I64",
-    "float16": "F16", "bfloat16": "BF16", "float32": "F32", "float64": "F64",
-    "float8_e4m3fn": "F8_E4M3", "float8_e5m2": "F8_E5M2",
-}  # fmt: skip
+# How every header starts, up to the checksums.
 _OPENING = b'{"__metadata__":{"format":"pt","xxh3":"'
 
 
@@ -41,15 +35,15 @@ def chunks(data: memoryview) -> Iterator[memoryview]:
 
 def blank_header(contents: Iterable[tuple[str, str, Shape, int]]) -> bytes:
     """The header for these (key, dtype, shape, bytes), with room for its checksums, padded to align the data."""
-    table, offset = [], 0
+    tensors, size = [], 0
     for key, dtype, shape, nbytes in contents:
-        code, sizes = (DTYPE_CODES[dtype], shape) if dtype in DTYPE_CODES else ("U8", (nbytes,))
-        name = json.dumps(key if key.isascii() else key.encode(errors="backslashreplace").decode())
-        table.append(f'{name}:{{"dtype":"{code}","shape":{list(sizes)},"data_offsets":[{offset},{offset + nbytes}]}}')
-        offset += nbytes
-    text = _OPENING + b"0" * (2 * SUM * blocks_in(offset)) + b'"},' + ",".join(table).encode() + b"}"
-    text += b" " * (-(8 + len(text)) % ALIGNMENT)
-    return len(text).to_bytes(8, "little") + text
+        name = key if key.isascii() else key.encode(errors="backslashreplace").decode()
+        if dtype in PORTABLE_DTYPE_CODES:
+            tensors.append((name, dtype, shape, nbytes))
+        else:  # stored as its bytes
+            tensors.append((name, "uint8", (nbytes,), nbytes))
+        size += nbytes
+    return encode_header({"format": "pt", "xxh3": "0" * (2 * SUM * blocks_in(size))}, tensors, ALIGNMENT)
 
 
 def fill_header(file: memoryview, header_size: int) -> str:

@@ -16,7 +16,7 @@ from typing import Any
 import torch
 
 from distckpt.errors import CheckpointError
-from distckpt.format.shard import DTYPE_CODES
+from distckpt.format.safetensors import DTYPE_CODES, MAX_HEADER_BYTES, METADATA, encode_header
 from distckpt.state.lazy import LazyTensor
 
 log = logging.getLogger("distckpt")
@@ -26,11 +26,6 @@ INDEX = "model.safetensors.index.json"
 _MARK = {"exporter": "distckpt"}
 _ARCHIVE = "distckpt.export"
 _BLOCK = 1 << 22  # elements converted at a time
-
-_SAFETENSORS_TYPES = DTYPE_CODES | {
-    "uint16": "U16", "uint32": "U32", "uint64": "U64", "complex64": "C64", "float8_e8m0fnu": "F8_E8M0",
-    "float8_e4m3fnuz": "F8_E4M3FNUZ", "float8_e5m2fnuz": "F8_E5M2FNUZ",
-}  # fmt: skip
 
 
 @dataclass(frozen=True, eq=False)
@@ -75,10 +70,13 @@ def pieces(tensor: torch.Tensor) -> Iterator[torch.Tensor]:
         yield tensor
 
 
-def _safetensors_type(weight: Weight) -> str:
-    if (name := str(weight.dtype).removeprefix("torch.")) not in _SAFETENSORS_TYPES:
-        raise CheckpointError(f"safetensors has no {name}, the dtype of {weight.name}")
-    return _SAFETENSORS_TYPES[name]
+def _header_entry(weight: Weight) -> tuple[str, str, tuple[int, ...], int]:
+    dtype = str(weight.dtype).removeprefix("torch.")
+    if dtype not in DTYPE_CODES:
+        raise CheckpointError(f"safetensors has no {dtype}, the dtype of {weight.name}")
+    if weight.name == METADATA:
+        raise CheckpointError(f"safetensors reserves the name {weight.name}: export to a .pth file")
+    return weight.name, dtype, weight.source.shape, weight.nbytes
 
 
 def write_safetensors(path: Path, weights: Mapping[str, Weight]) -> None:
@@ -86,21 +84,9 @@ def write_safetensors(path: Path, weights: Mapping[str, Weight]) -> None:
     aliases = {name: weight.name for name, weight in sorted(weights.items()) if name != weight.name}
     # Descending item sizes keep every tensor aligned.
     stored = sorted(set(weights.values()), key=lambda weight: (-weight.dtype.itemsize, weight.name))
-    header: dict[str, Any] = {"__metadata__": {**aliases, "format": "pt", **_MARK}}
-    end = 0
-    for weight in stored:
-        if weight.name in header:
-            raise CheckpointError(f"safetensors reserves the name {weight.name}: export to a .pth file")
-        offsets = [end, end := end + weight.nbytes]
-        header[weight.name] = {
-            "dtype": _safetensors_type(weight),
-            "shape": weight.source.shape,
-            "data_offsets": offsets,
-        }
-    text = json.dumps(header, separators=(",", ":")).encode()
-    text += b" " * (-len(text) % 8)
+    header = encode_header({**aliases, "format": "pt", **_MARK}, map(_header_entry, stored), alignment=8)
     with path.open("wb") as file:
-        file.write(struct.pack("<Q", len(text)) + text)
+        file.write(header)
         for weight in stored:
             file.writelines(weight.blocks())
 
@@ -172,8 +158,8 @@ def is_ours(path: Path) -> bool:
             if path.name == INDEX:
                 return bool(_MARK.items() <= json.load(file)["metadata"].items())
             if path.suffix == ".safetensors":
-                size = min(int.from_bytes(file.read(8), "little"), 100_000_000)
-                return bool(_MARK.items() <= json.loads(file.read(size))["__metadata__"].items())
+                size = min(int.from_bytes(file.read(8), "little"), MAX_HEADER_BYTES)
+                return bool(_MARK.items() <= json.loads(file.read(size))[METADATA].items())
             return f"{_ARCHIVE}/data.pkl" in zipfile.ZipFile(file).namelist()
     except (OSError, ValueError, LookupError, TypeError, AttributeError, RecursionError, zipfile.BadZipFile):
         return False

@@ -8,8 +8,9 @@ from distckpt.errors import CheckpointError
 from distckpt.storage.base import ALIGNMENT, Item, Reader, Storage
 from distckpt.storage.local import LocalStorage
 from distckpt.storage.memory import aligned_buffer
+from distckpt.storage.urls import redact
 
-__all__ = ["ALIGNMENT", "Item", "Reader", "Storage", "aligned_buffer", "open_storage"]
+__all__ = ["ALIGNMENT", "Item", "Reader", "Storage", "aligned_buffer", "open_storage", "redact"]
 
 _URL = re.compile(r"([A-Za-z][\w+.-]*::)*[A-Za-z][\w+.-]*://")
 # What pathlib makes of a URL. Taking it for a folder would leave the checkpoints on a disk that nobody looks at.

@@ -18,6 +18,7 @@ import fsspec
 from distckpt.errors import CheckpointError
 from distckpt.storage.base import Item, Reader, Storage
 from distckpt.storage.threads import event_loop
+from distckpt.storage.urls import redact
 
 T = TypeVar("T")
 logger = logging.getLogger("distckpt")
@@ -30,11 +31,6 @@ RANGE_BYTES = 16 << 20
 
 _STAMPS = ("generation", "etag", "ETag", "mtime", "updated", "last_modified", "LastModified", "created")
 _jitter = random.SystemRandom()  # the global generator is part of the user's state
-
-
-def redact(text: str) -> str:
-    """Without the password and the query of any URL in it."""
-    return re.sub(r"(://[^\s?]*)\?\S*", r"\1", re.sub(r"(://[^/:@\s]*):\S*@", r"\1@", text))
 
 
 class FsspecStorage(Storage):

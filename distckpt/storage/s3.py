@@ -11,7 +11,7 @@ import threading
 from collections.abc import Iterable, Iterator
 from concurrent.futures import Future, wait
 from contextlib import ExitStack, suppress
-from functools import cache
+from functools import cache, partial
 from io import BytesIO
 from itertools import chain
 from queue import LifoQueue
@@ -19,10 +19,10 @@ from typing import Any
 
 from fsspec.asyn import sync
 
+from distckpt.background import spawn
 from distckpt.storage.base import Item
 from distckpt.storage.memory import as_bytes
 from distckpt.storage.remote import FsspecStorage
-from distckpt.storage.threads import spawn
 
 PART_BYTES = 8 << 20
 PARTS_IN_FLIGHT = 12  # for the whole process, which bounds its memory
@@ -156,7 +156,7 @@ class S3Storage(FsspecStorage):
                 if failed.is_set() or not part.tell():
                     _recycle(part)
                     break
-                futures.append(spawn(send, number, part))
+                futures.append(spawn(partial(send, number, part)))
         finally:
             wait(futures)
         return tuple(future.result() for future in futures)

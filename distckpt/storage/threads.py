@@ -1,33 +1,23 @@
-"""Threads and an event loop that go on working after the main script has ended, when executors refuse new work."""
+"""An event loop that goes on working after the main script has ended, when executors refuse new work."""
 
 import asyncio
 import os
 import threading
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
-from functools import cache
+from functools import cache, partial
 from typing import Any, TypeVar
+
+from distckpt.background import spawn
 
 T = TypeVar("T")
 
 
-def spawn(function: Callable[..., T], /, *args: Any, **kwargs: Any) -> Future[T]:
-    """Run one call on a thread of its own."""
-    future: Future[T] = Future()
-    future.set_running_or_notify_cancel()
-
-    def run() -> None:
-        try:
-            future.set_result(function(*args, **kwargs))
-        except BaseException as error:
-            future.set_exception(error)
-
-    threading.Thread(target=run, name="distckpt-transfer", daemon=True).start()
-    return future
-
-
 class _Spawner(ThreadPoolExecutor):
-    submit = staticmethod(spawn)
+    """Runs each call on a thread of its own. asyncio takes only a subclass of this class as its executor."""
+
+    def submit(self, function: Callable[..., T], /, *args: Any, **kwargs: Any) -> Future[T]:
+        return spawn(partial(function, *args, **kwargs))
 
 
 def event_loop() -> asyncio.AbstractEventLoop:

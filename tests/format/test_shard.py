@@ -7,7 +7,8 @@ import xxhash
 
 from distckpt.errors import CorruptCheckpointError
 from distckpt.format.manifest import ITEM_SIZES, Shard
-from distckpt.format.shard import BLOCK, CHUNK, DTYPE_CODES, blank_header, fill_header, parse_header, read_shard
+from distckpt.format.safetensors import PORTABLE_DTYPE_CODES
+from distckpt.format.shard import BLOCK, CHUNK, blank_header, fill_header, parse_header, read_shard
 from distckpt.storage import open_storage
 
 
@@ -21,13 +22,13 @@ def read(folder, shard):
     return b"".join(bytes(part) for part in read_shard(open_storage(folder), "file", shard))
 
 
-@pytest.mark.parametrize("dtype", [*DTYPE_CODES, "complex128"])
+@pytest.mark.parametrize("dtype", [*PORTABLE_DTYPE_CODES, "complex128"])
 def test_safetensors_opens_it(tmp_path, dtype):
     data, name = bytes([1, 0, 0] * 2 * ITEM_SIZES[dtype]), 'a "b"\\é'
     file, shard = shard_of([(name, dtype, (2, 3), len(data))], data)
     (tmp_path / "file").write_bytes(file)
     tensor = safetensors.torch.load_file(tmp_path / "file")[name]
-    expected = (getattr(torch, dtype), (2, 3)) if dtype in DTYPE_CODES else (torch.uint8, (len(data),))
+    expected = (getattr(torch, dtype), (2, 3)) if dtype in PORTABLE_DTYPE_CODES else (torch.uint8, (len(data),))
     assert (tensor.dtype, tensor.shape) == expected
     assert tensor.view(torch.uint8).numpy().tobytes() == data
     assert shard.header_size % 4096 == 0
