@@ -9,16 +9,17 @@ from collections.abc import Sequence
 import typer
 
 from distckpt.cli import contents, copying, display, releases, upkeep, verification
+from distckpt.cli.options import Command
 from distckpt.errors import CheckpointError
 
 app = typer.Typer(help="Look at, check, tidy, move and release checkpoints.", add_completion=False)
-app.command("list")(contents.list_)
+app.command("list", cls=Command)(contents.list_)
 for command in (
     *(contents.show, verification.verify, contents.diff),
     *(upkeep.prune, upkeep.pin, upkeep.unpin, copying.copy, upkeep.request),
     *(releases.export, releases.publish, releases.gather),
 ):
-    app.command()(command)
+    app.command(cls=Command)(command)
 
 
 def run(arguments: Sequence[str]) -> int:

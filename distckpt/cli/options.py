@@ -1,9 +1,21 @@
 """The arguments and options that several commands share."""
 
 from enum import Enum
-from typing import Annotated
+from typing import Annotated, Any
 
-from typer import Argument, Option
+from typer import Argument, BadParameter, Option
+from typer.core import TyperCommand
+
+
+class Command(TyperCommand):
+    """Refuses to choose a checkpoint twice. The parser alone would take the last `--step` and say nothing."""
+
+    def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
+        _, _, given = self.make_parser(ctx).parse_args(list(args))
+        for option in given:
+            if option.name in ("step", "metric", "mode") and not option.multiple and given.count(option) > 1:
+                raise BadParameter(f"--{option.name} was given {given.count(option)} times, but {self.name} takes one")
+        return super().parse_args(ctx, args)
 
 
 class Direction(str, Enum):

@@ -11,9 +11,10 @@ from typing import Any
 import torch
 
 from distckpt.errors import CheckpointError
-from distckpt.publish.output import in_the_way, install, local_path, staging
+from distckpt.publish.folder import earlier_export, plan_switch, split, write_shards
+from distckpt.publish.output import Rename, in_the_way, install, local_path, require_room, staging
 from distckpt.publish.sources import Location, Step, read_state
-from distckpt.publish.writers import INDEX, Weight, is_ours, write_index, write_pth, write_safetensors
+from distckpt.publish.writers import Weight, is_ours, total_size, write_pth, write_safetensors
 from distckpt.state.lazy import LazyTensor
 
 Progress = Callable[[int, int], None]  # bytes done, and bytes in all
@@ -25,8 +26,6 @@ _DTYPES = {
     **dict.fromkeys(["float16", "fp16", "half"], torch.float16),
     **dict.fromkeys(["bfloat16", "bf16"], torch.bfloat16),
 }
-_SINGLE = "model.safetensors"
-_SHARD = re.compile(r"model-\d{5}-of-\d{5}\.safetensors")
 
 
 def export(
@@ -52,29 +51,29 @@ def export(
             raise in_the_way(target)
         weights = _weights(read_state(source, step, entry), dtype, progress)
         with staging(target.parent) as stage:
+            require_room(stage, total_size(weights))
             WRITERS[target.suffix](stage / target.name, weights)
-            install(stage, target.parent, replace=[target.name])
+            install(stage, target.parent, [Rename(target.name, target.name)])
         return [target]
 
     settings = None if config is None else _read_config(config, dtype)
-    old = _earlier_export(target)
+    old = earlier_export(target)
     # A model that is not told to tie its weights looks for each under its own name.
     tie = (settings or {}).get("tie_word_embeddings") is not False
-    shards = _split(_weights(read_state(source, step, entry), dtype, progress, tie), limit)
+    weights = _weights(read_state(source, step, entry), dtype, progress, tie)
+    shards = split(weights, limit)
     replace = []
     with staging(target) as stage:
+        require_room(stage, total_size(weights))
         if config is not None:
             (stage / "config.json").write_text(json.dumps(settings, indent=2) + "\n")
             if (target / "config.json").exists():
                 if not old and _read_config(target / "config.json", dtype) != settings:
                     raise in_the_way(target / "config.json")
                 replace = ["config.json"]
-        for name, shard in shards.items():
-            write_safetensors(stage / name, shard)
-        if len(shards) > 1:
-            write_index(stage / INDEX, shards)
+        write_shards(stage, shards)
         files = sorted(target / path.name for path in stage.iterdir())
-        install(stage, target, last=INDEX if len(shards) > 1 else _SINGLE, replace=replace, remove=old)
+        install(stage, target, plan_switch(stage, shards, old), replace=replace)
     return files
 
 
@@ -112,8 +111,10 @@ def write_hashed(
 ) -> tuple[Path, str]:
     """Write `<stem>-<hash><suffix>`, and return it with its whole sha256. A failure leaves no file."""
     draft, digest = folder / ".draft", hashlib.sha256()
+    weights = _weights(state, dtype, progress)
+    require_room(folder, total_size(weights))
     try:
-        WRITERS[suffix](draft, _weights(state, dtype, progress))
+        WRITERS[suffix](draft, weights)
         with draft.open("rb") as file:
             while block := file.read(1 << 20):
                 digest.update(block)
@@ -155,36 +156,8 @@ def _weights(
         converts = tensor.dtype.is_floating_point and tensor.dtype.itemsize > 1
         weight = Weight(name, tensor, dtype if dtype and converts else tensor.dtype, advance)
         weights[name] = unique.setdefault(id(tensor) if tie else name, weight)
-    total = sum(weight.nbytes for weight in unique.values())
+    total = total_size(weights)
     return weights
-
-
-def _split(weights: Mapping[str, Weight], limit: int) -> dict[str, dict[str, Weight]]:
-    """Shards by file name, in the model's order. Only a single tensor makes one larger than `limit`."""
-    shards: list[dict[str, Weight]] = []
-    homes: dict[Weight, dict[str, Weight]] = {}
-    size = 0
-    for name, weight in weights.items():
-        if weight not in homes:
-            if not shards or size + weight.nbytes > limit:
-                shards.append({})
-                size = 0
-            homes[weight] = shards[-1]
-            size += weight.nbytes
-        homes[weight][name] = weight
-    if len(shards) == 1:
-        return {_SINGLE: shards[0]}
-    return {f"model-{n:05d}-of-{len(shards):05d}.safetensors": shard for n, shard in enumerate(shards, 1)}
-
-
-def _earlier_export(folder: Path) -> list[str]:
-    """The weight files that must go, first those that readers open: a stale `model.safetensors` beats an index."""
-    names = os.listdir(folder) if folder.is_dir() else []
-    old = [name for name in (_SINGLE, INDEX) if name in names] + sorted(filter(_SHARD.fullmatch, names))
-    for name in old:
-        if not is_ours(folder / name):
-            raise in_the_way(folder / name)
-    return old
 
 
 def _read_config(config: Location, dtype: torch.dtype | None) -> dict[str, Any]:

@@ -26,6 +26,7 @@ INDEX = "model.safetensors.index.json"
 _MARK = {"exporter": "distckpt"}
 _ARCHIVE = "distckpt.export"
 _BLOCK = 1 << 22  # elements converted at a time
+_MAX_EXPANSION = 1 << 30  # bytes that a tensor may have beyond those in its file
 
 
 @dataclass(frozen=True, eq=False)
@@ -60,8 +61,17 @@ class Weight:
             log.warning("%s: %d value(s) are too large for %s and became inf", self.name, overflows, self.dtype)
 
 
+def total_size(weights: Mapping[str, Weight]) -> int:
+    return sum(weight.nbytes for weight in set(weights.values()))
+
+
 def pieces(tensor: torch.Tensor) -> Iterator[torch.Tensor]:
     """Small views that cover a dense tensor in row-major order, whatever its strides."""
+    if tensor.nbytes > (stored := tensor.untyped_storage().nbytes()) + _MAX_EXPANSION:
+        raise CheckpointError(
+            f"a tensor of shape {tuple(tensor.shape)} only repeats {stored:,} stored bytes, and would expand to "
+            f"{tensor.nbytes:,}: the file is damaged, or the tensor was saved after expand()"
+        )
     if tensor.numel() > _BLOCK:
         rows = _BLOCK // (tensor.numel() // len(tensor))
         for part in tensor.split(rows) if rows else tensor.unbind():

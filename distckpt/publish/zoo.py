@@ -13,7 +13,7 @@ from typing import Any
 import torch
 
 from distckpt.errors import CheckpointError, CheckpointNotFoundError
-from distckpt.publish.output import in_the_way, install, local_path, staging
+from distckpt.publish.output import Rename, in_the_way, install, local_path, staging
 from distckpt.publish.release import Progress, parse_dtype, write_hashed
 from distckpt.publish.runs import INFO, Run, Scores, distckpt_scores, find_runs, openmmlab_scores, read_file
 from distckpt.publish.sources import Location, read_state
@@ -103,7 +103,7 @@ def gather(
                 gathered.skipped[name] = str(error).replace(storage.url.rstrip("/") + "/", "")
         if gathered.models:
             (stage / INFO).write_text(json.dumps(gathered.plain(), indent=2) + "\n")
-            install(stage, target, last=INFO, replace=earlier)
+            install(stage, target, [Rename(INFO, INFO)], replace=earlier)
     return gathered
 
 

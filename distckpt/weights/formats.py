@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 from distckpt.errors import CheckpointError, CheckpointNotFoundError, CorruptCheckpointError
-from distckpt.format.shard import DTYPE_CODES
+from distckpt.format.safetensors import DTYPE_CODES
 from distckpt.state.lazy import LazyTensor
 from distckpt.weights import dcp
 from distckpt.weights.blobs import Blob, StoredTensor, parsing
@@ -32,14 +32,7 @@ _MAIN_FILES = (
     "last_checkpoint",
     "last.ckpt",
 )
-_SAFETENSORS_DTYPES = {
-    **{code: name for name, code in DTYPE_CODES.items()},
-    **{f"U{bits}": f"uint{bits}" for bits in (16, 32, 64)},
-    "C64": "complex64",
-    "F8_E4M3FNUZ": "float8_e4m3fnuz",
-    "F8_E5M2FNUZ": "float8_e5m2fnuz",
-    "F8_E8M0": "float8_e8m0fnu",
-}
+_SAFETENSORS_DTYPES = {code: name for name, code in DTYPE_CODES.items()}
 _IMPOSTORS = {
     b"version https://git-lfs": "a Git LFS pointer. Run `git lfs pull` to get the file itself",
     b"<": "an HTML or XML page, probably a server's error or login page. Check the address and download it again",

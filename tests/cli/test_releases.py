@@ -38,6 +38,13 @@ def test_an_entry_may_name_a_submodule(cli, tmp_path):
     assert "'ema.model'" in cli.error("export", run, out, "--entry", "ema.model")
 
 
+@pytest.mark.parametrize("command", ["export", "publish", "copy", "show", "verify", "pin", "unpin"])
+def test_a_second_step_is_refused_not_taken(cli, run, tmp_path, command):
+    out = [tmp_path / "out"] if command in ("export", "publish", "copy") else []
+    assert "--step was given 2 times" in cli.error(command, run, *out, "--step", 30, "--step=40", status=2)
+    assert list(tmp_path.iterdir()) == [run]
+
+
 def test_a_damaged_checkpoint_is_not_exported(cli, run, tmp_path):
     flip(shard_of(run, 50), 300_000)
     assert shard_of(run, 50).name in cli.error("export", run, tmp_path / "out")

@@ -5,6 +5,7 @@ import json
 import os
 import re
 import resource
+import shutil
 import signal
 from pathlib import Path
 
@@ -191,6 +192,54 @@ def test_a_fault_at_any_rename_leaves_the_old_export_or_the_new(
         if contents(tmp_path / "out") != before:
             break
     assert contents(tmp_path / "out") == after and point >= len(after) - 1
+
+
+def open_as_transformers_does(folder):
+    if (folder / "model.safetensors").exists():
+        return safetensors.torch.load_file(folder / "model.safetensors")
+    index = json.loads((folder / "model.safetensors.index.json").read_text())["weight_map"]
+    return {name: safetensors.torch.load_file(folder / file)[name] for name, file in index.items()}
+
+
+@pytest.mark.parametrize("links", [True, False])
+@pytest.mark.parametrize(("old", "new"), [(8, 8), (8, 16), (8, "5GB"), ("5GB", 8), ("5GB", "5GB")])
+def test_a_kill_at_any_rename_leaves_an_export_that_loads_and_can_be_replaced(tmp_path, monkeypatch, links, old, new):
+    """A kill runs no handler, so it leaves what the folder holds at that moment."""
+    states = [{f"{name}.weight": torch.full([2], value) for name in "abc"} for value in (0.0, 1.0)]
+    for number, state in enumerate(states):
+        torch.save(state, tmp_path / f"{number}.pth")
+    export(tmp_path / "0.pth", out := tmp_path / "out", max_shard_size=old)
+    moments, real = [], Path.replace
+
+    def replace(path, target):
+        real(path, target)
+        moments.append(shutil.copytree(out, tmp_path / f"moment-{len(moments)}", ignore=shutil.ignore_patterns(".*")))
+
+    def refuse(*paths):
+        raise OSError(errno.EPERM, "Operation not permitted")
+
+    with monkeypatch.context() as patch:
+        patch.setattr(Path, "replace", replace)
+        patch.setattr(os, "link", os.link if links else refuse)
+        files = export(tmp_path / "1.pth", out, max_shard_size=new)
+    assert sorted(out.iterdir()) == files
+    seen = [int(open_as_transformers_does(folder)["a.weight"][0]) for folder in moments]
+    assert seen == sorted(seen) and seen[-1] == 1
+    for folder, number in zip(moments, seen, strict=True):
+        assert_same(open_as_transformers_does(folder), states[number])
+        export(tmp_path / "1.pth", folder, max_shard_size=new)
+        assert contents(folder) == contents(out)
+
+
+@pytest.mark.parametrize(
+    ("size", "message"), [(1 << 58, "has only .* free"), (1 << 40, "free|expand"), (3 << 27, "expand")]
+)
+def test_a_small_file_cannot_fill_the_disk(tmp_path, size, message):
+    torch.save({"a.weight": torch.ones(1).expand(size)}, source := tmp_path / "in.pth")
+    for function, name in [(export, "folder"), (export, "file.pth"), (publish, "name")]:
+        with pytest.raises(CheckpointError, match=message):
+            function(source, tmp_path / name)
+    assert list(tmp_path.iterdir()) == [source]
 
 
 def _write_with_no_room(rank, source, out):
