@@ -2,6 +2,7 @@
 
 import json
 import os
+import secrets
 from collections.abc import Mapping
 from itertools import zip_longest
 from pathlib import Path
@@ -19,6 +20,7 @@ from distckpt.data import ResumableLoader
 from distckpt.errors import InvalidArgumentError
 from distckpt.format.catalog import Location
 from distckpt.integrations import named_files
+from distckpt.integrations.lightning_exchange import send_to_rank_zero
 from distckpt.integrations.lightning_values import check_savable, from_entries, to_entries
 from distckpt.state.generators import Generator, global_generators
 
@@ -77,12 +79,19 @@ class DistckptIO(CheckpointIO):
 
 
 class RandomState(pl.Callback):
-    """Saves every rank's torch, NumPy and Python generators, and restores them when `fit` continues."""
+    """Saves every rank's torch, NumPy and Python generators, and restores them when `fit` continues.
+
+    A save starts no collective. A rank that is elsewhere, as in a save from a signal handler, is left out.
+    """
 
     _KEY = "distckpt.random_state"
 
     def __init__(self) -> None:
-        self._saved: list[torch.Tensor] = []  # by rank: JSON, padded with spaces
+        self._saved: list[torch.Tensor] = []  # by rank: JSON
+        self._channel = ""  # names this run's keys in the store, which outlives a restart
+
+    def setup(self, trainer: pl.Trainer, pl_module: pl.LightningModule, stage: str) -> None:
+        self._channel = trainer.strategy.broadcast(secrets.token_hex(8))
 
     def on_fit_start(self, trainer: pl.Trainer, pl_module: pl.LightningModule) -> None:
         if isinstance(plugin := trainer.strategy.checkpoint_io, DistckptIO):
@@ -97,10 +106,9 @@ class RandomState(pl.Callback):
     def on_save_checkpoint(self, trainer: pl.Trainer, pl_module: pl.LightningModule, checkpoint: Any) -> None:
         states = {name: generator.get() for name, generator in _generators(trainer).items()}
         text = json.dumps(states, separators=(",", ":"), default=lambda array: array.tolist()).encode()
-        strategy = trainer.strategy
-        longest = int(strategy.all_gather(torch.tensor([len(text)], device=strategy.root_device)).max())
-        own = torch.frombuffer(bytearray(text.ljust(longest)), dtype=torch.uint8).to(strategy.root_device)
-        checkpoint[self._KEY] = list(strategy.all_gather(own).reshape(-1, longest).cpu())
+        arrived = send_to_rank_zero(trainer, self._channel, text)
+        texts = (arrived.get(rank, b"{}") for rank in range(trainer.world_size))
+        checkpoint[self._KEY] = [torch.frombuffer(bytearray(each), dtype=torch.uint8) for each in texts]
 
     def on_load_checkpoint(self, trainer: pl.Trainer, pl_module: pl.LightningModule, checkpoint: Any) -> None:
         self._saved = checkpoint.get(self._KEY, []) if trainer.state.fn == "fit" else []

@@ -4,12 +4,13 @@ import argparse
 import os
 import signal
 import threading
+import time
 
 import pytest
 import torch
 from lightning.fabric.utilities.data import AttributeDict
 from lightning.pytorch import Callback
-from lightning.pytorch.callbacks import EarlyStopping, StochasticWeightAveraging, Timer
+from lightning.pytorch.callbacks import EarlyStopping, OnExceptionCheckpoint, StochasticWeightAveraging, Timer
 from lightning.pytorch.plugins.environments import LightningEnvironment
 from lightning.pytorch.plugins.io import TorchCheckpointIO
 from lightning.pytorch.strategies import DDPStrategy
@@ -111,6 +112,36 @@ def test_fit_continues_exactly_under_ddp_and_on_fewer_ranks(tmp_path):
     first, second = run_ranks(2, every_loader_under_ddp, tmp_path)
     assert first != second
     assert min(fit(tmp_path / "alone", 2, 0, tmp_path / "shuffled/a/step=3.ckpt")[1]) == 3
+
+
+def saving_alone(rank, folder, cause):
+    """Rank 1 never joins rank 0's save. It ends when the checkpoint is there."""
+    os.environ.update(LOCAL_RANK=str(rank))
+
+    class Apart(Callback):
+        def on_train_batch_start(self, trainer, *_):
+            if trainer.global_step < 2:
+                return
+            if rank == 0 and cause == "exception":
+                raise ValueError("bad batch")
+            if rank == 0:
+                signal.signal(signal.SIGUSR1, lambda *_: trainer.save_checkpoint(folder / "hpc_ckpt_1.ckpt"))
+                signal.raise_signal(signal.SIGUSR1)
+            while not list(folder.glob("*.ckpt/*/manifest.json")):
+                time.sleep(0.02)
+            os._exit(0)
+
+    options = {"strategy": DDPStrategy(), "devices": 2, "plugins": [Launched()]}
+    trainer_for(folder, 1, callbacks=[Apart(), OnExceptionCheckpoint(folder)], **options).fit(Net())
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("cause", ["signal", "exception"])
+def test_a_save_is_written_while_other_ranks_are_elsewhere(tmp_path, cause):
+    try_ranks(2, saving_alone, tmp_path, cause, timeout=55, abandon=[0])
+    (path,) = tmp_path.glob("*.ckpt")
+    trainer_for(tmp_path / "resumed", 1).fit(net := Net(), ckpt_path=path)
+    assert min(net.losses) == 2
 
 
 @pytest.mark.parametrize("last", [True, "link"])

@@ -1,0 +1,70 @@
+"""Bring each rank's random state to rank 0, through the process group's store.
+
+Lightning also saves from signal handlers and after exceptions, when the other ranks may be anywhere. A collective
+would then pair up with one of training's, or wait for ever, and nothing would be written.
+"""
+
+import inspect
+import logging
+import time
+from contextlib import suppress
+
+import lightning.pytorch as pl
+import torch.distributed as dist
+
+log = logging.getLogger("distckpt")
+
+# How long rank 0 waits for the others before it writes without them.
+PATIENCE_SECONDS = 60.0
+EMERGENCY_PATIENCE_SECONDS = 2.0
+
+
+def send_to_rank_zero(trainer: pl.Trainer, channel: str, data: bytes) -> dict[int, bytes]:
+    """By rank: this rank's `data`, and on rank 0 that of every rank that is saving at the same point of training."""
+    rank = trainer.global_rank
+    arrived = {rank: data}
+    if trainer.world_size == 1 or not dist.is_initialized():
+        return arrived
+    store = dist.distributed_c10d._get_default_store()
+    point = f"distckpt/{channel}/{_position(trainer)}"
+    with suppress(dist.DistError):  # The store's host may have died, which is no reason to write nothing.
+        if rank:
+            store.set(f"{point}/{rank}", data)  # type: ignore[arg-type]
+            return arrived
+        emergency = trainer.interrupted or _in_signal_handler()
+        deadline = time.monotonic() + (EMERGENCY_PATIENCE_SECONDS if emergency else PATIENCE_SECONDS)
+        for other in range(1, trainer.world_size):
+            key = f"{point}/{other}"
+            while not (present := store.check([key])) and time.monotonic() < deadline:
+                time.sleep(0.002)
+            if present:
+                arrived[other] = store.get(key)
+                store.delete_key(key)
+    if not rank and len(arrived) < trainer.world_size:
+        log.warning(
+            "%d of %d ranks are elsewhere, so the checkpoint of step %d lacks their random state: a resume from it "
+            "will not be bit for bit",
+            trainer.world_size - len(arrived),
+            trainer.world_size,
+            trainer.global_step,
+        )
+    return arrived
+
+
+def _position(trainer: pl.Trainer) -> str:
+    batches = trainer.fit_loop.epoch_loop.batch_progress.total
+    return f"{trainer.current_epoch}-{trainer.global_step}-{batches.ready}-{batches.completed}"
+
+
+def _in_signal_handler() -> bool:
+    """Python calls a handler with the frame that it interrupted, which is also the handler's caller."""
+    frame = inspect.currentframe()
+    while frame and frame.f_back:
+        arguments = inspect.getargvalues(frame)
+        values = [arguments.locals.get(name) for name in arguments.args]
+        if isinstance(rest := arguments.locals.get(arguments.varargs or ""), tuple):
+            values += rest
+        if any(value is frame.f_back for value in values):
+            return True
+        frame = frame.f_back
+    return False
