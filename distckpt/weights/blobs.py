@@ -14,6 +14,7 @@ import torch
 from distckpt.errors import CheckpointError, CorruptCheckpointError
 from distckpt.state.lazy import LazyTensor
 from distckpt.state.tensors import MEMORY, is_host_memory
+from distckpt.weights import limits
 
 BLOCK = 16 << 20
 
@@ -27,6 +28,8 @@ def parsing(label: object) -> Iterator[None]:
         raise
     except OSError as error:
         raise CheckpointError(f"Cannot read {label}: {error}") from error
+    except MemoryError as error:
+        raise CheckpointError(f"Reading {label} needs more memory than there is.") from error
     except Exception as error:
         raise CorruptCheckpointError(
             f"{label} is truncated, damaged, or in no format that distckpt knows ({type(error).__name__}: {error})."
@@ -116,13 +119,22 @@ class StoredTensor(LazyTensor):
         self, blob: Blob, dtype: torch.dtype, shape: Sequence[int], stride: Sequence[int] | None = None, offset: int = 0
     ) -> None:
         self.dtype, self.shape = dtype, tuple(shape)
-        if not all(type(number) is int and number >= 0 for number in (*shape, *(stride or ()), offset)):
-            raise ValueError("a tensor's shape or stride is not made of natural numbers")
+        for numbers in shape, stride or (), [offset]:
+            limits.check_shape(numbers)
         self._stride = tuple(stride or (math.prod(shape[axis + 1 :]) for axis in range(len(shape))))
         span = 1 + sum((size - 1) * step for size, step in zip(shape, self._stride, strict=True))
         self._blob = blob.part(offset * dtype.itemsize, span * dtype.itemsize) if all(shape) else blob.part(0, 0)
 
     def read(self) -> torch.Tensor:
+        nbytes = math.prod(self.shape) * self.dtype.itemsize
+        if nbytes > self._blob.size + limits.MOST_REPEATED_BYTES:
+            raise CheckpointError(
+                f"{self._blob.label} repeats {self._blob.size:,} bytes to make a tensor of {nbytes:,} bytes, "
+                f"with the shape {self.shape} and the strides {self._stride}. That is too large to expand."
+            )
+        return self._read()
+
+    def _read(self) -> torch.Tensor:
         if self._blob.size > math.prod(self.shape) * self.dtype.itemsize + BLOCK:
             return self._read_halves()
         raw = torch.empty(self._blob.size, dtype=torch.uint8, device="cpu")
@@ -135,7 +147,7 @@ class StoredTensor(LazyTensor):
         if alike and type(target) is torch.Tensor and is_host_memory(target) and not target.is_conj():
             self._blob.read_into(_bytes_of(target))
         else:
-            target.copy_(self.read())
+            target.copy_(self._read())
 
     def window(self, offsets: Sequence[int], sizes: Sequence[int]) -> "StoredTensor":
         start = sum(offset * step for offset, step in zip(offsets, self._stride, strict=True))

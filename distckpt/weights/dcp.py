@@ -6,6 +6,7 @@ from typing import Any
 import torch
 
 from distckpt.state.lazy import LazyTensor
+from distckpt.weights import limits
 from distckpt.weights.blobs import Blob, ComputedTensor, parsing
 from distckpt.weights.pickles import Opaque
 from distckpt.weights.torchfiles import read_pickled
@@ -50,6 +51,8 @@ def _tensor(name: str, item: dict[str, Any], blobs: dict[tuple[int, ...], Blob])
     properties = item["properties"].state
     dtype = properties["dtype"] if isinstance(properties, dict) else properties[0]
     boxes = {tuple(chunk.state["offsets"]): tuple(chunk.state["sizes"]) for chunk in item["chunks"]}
+    for shape in item["size"], *boxes, *boxes.values():
+        limits.check_shape(shape)
     if sum(map(math.prod, boxes.values())) != math.prod(item["size"]):
         raise ValueError(f"the chunks of {name} do not add up to it")
     if sum(blob.size for blob in blobs.values()) < math.prod(item["size"]) * dtype.itemsize:

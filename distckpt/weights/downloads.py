@@ -22,11 +22,14 @@ from urllib.parse import unquote, urlsplit
 import torch
 
 from distckpt.errors import CheckpointError, CheckpointNotFoundError, CorruptCheckpointError
+from distckpt.progress import progress_bar
+from distckpt.storage import redact
 from distckpt.weights.checksums import Checksum
 from distckpt.weights.formats import refuse_impostors
 
 _log = logging.getLogger("distckpt")
 _PAUSES = (0.25, 1, 4)  # seconds before each further attempt
+redacted = redact
 _SILENCE = 60  # seconds after which a connection counts as lost
 _tick: ContextVar[Callable[[], None]] = ContextVar("tick", default=lambda: None)
 
@@ -39,12 +42,6 @@ def reporting_to(tick: Callable[[], None]) -> Iterator[None]:
         yield
     finally:
         _tick.reset(token)
-
-
-def redacted(location: object) -> str:
-    """For messages: a URL without its password and its query, which may be a signature."""
-    text = str(location)
-    return re.sub(r"(?<=://)[^/]*:[^/]*@|\?.*", "", text) if "://" in text else text
 
 
 def cached(key: str, label: str, checksum: str | None, write: Callable[[IO[bytes]], object]) -> Path:
@@ -99,16 +96,11 @@ def _exclusive(folder: Path) -> Iterator[None]:
 
 def copy(read: Callable[[int], bytes], target: IO[bytes], size: int | None, label: str) -> None:
     """With a progress bar, if there is a terminal to show it."""
-    from rich.console import Console
-    from rich.progress import BarColumn, DownloadColumn, Progress, TextColumn, TransferSpeedColumn
-
     _log.info("Downloading %s", label)
-    console = Console(stderr=True)
-    columns = TextColumn("{task.description}", markup=False), BarColumn(), DownloadColumn(), TransferSpeedColumn()
-    with Progress(*columns, console=console, disable=not console.is_terminal, redirect_stdout=False) as progress:
-        task = progress.add_task("".join(filter(str.isprintable, label.rpartition("/")[2])), total=size)
+    with progress_bar(label.rpartition("/")[2]) as report:
         while block := read(1 << 20):
-            progress.advance(task, target.write(block))
+            target.write(block)
+            report(target.tell(), size)
             _tick.get()()
     if size is not None and target.tell() != size:
         raise ConnectionError(f"{target.tell():,} of {size:,} bytes arrived")
@@ -116,7 +108,7 @@ def copy(read: Callable[[int], bytes], target: IO[bytes], size: int | None, labe
 
 def download(url: str, checksum: str | None) -> Path:
     """A file from an HTTP server, which is asked only if the cache lacks it."""
-    label = redacted(url)
+    label = redact(url)
 
     def write(file: IO[bytes]) -> None:
         for pause in (*_PAUSES, None):

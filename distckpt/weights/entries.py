@@ -8,6 +8,7 @@ import torch
 
 from distckpt.errors import CheckpointError
 from distckpt.state.lazy import LazyTensor
+from distckpt.weights import limits
 from distckpt.weights.blobs import ComputedTensor
 from distckpt.weights.pickles import Opaque
 from distckpt.weights.torchfiles import as_state_dict
@@ -101,7 +102,8 @@ def flatten(node: Any) -> dict[str, Any]:
         for key, value in inside.items() if not keys or keys in routes else ():
             if (*keys, key) not in routes:
                 is_array = isinstance(value, np.ndarray) and _is_tensor(value) and not _is_extra_state(key)
-                flat[dotted((*keys, key))] = ComputedTensor.of(torch.from_numpy(value)) if is_array else value
+                name = limits.checked_name(dotted((*keys, key)))
+                flat[name] = ComputedTensor.of(torch.from_numpy(value)) if is_array else value
     return flat
 
 

@@ -1,19 +1,14 @@
 """Find the main file of a folder, and recognise a file's format by its content."""
 
 import json
-import math
 from collections.abc import Callable
 from pathlib import Path, PurePosixPath
 from typing import Any
 
-import torch
-
 from distckpt.errors import CheckpointError, CheckpointNotFoundError, CorruptCheckpointError
-from distckpt.format.safetensors import DTYPE_CODES
-from distckpt.state.lazy import LazyTensor
 from distckpt.weights import dcp
-from distckpt.weights.blobs import Blob, StoredTensor, parsing
-from distckpt.weights.pickles import DTYPES
+from distckpt.weights.blobs import Blob, parsing
+from distckpt.weights.safetensors import is_safetensors, read_safetensors
 from distckpt.weights.torchfiles import read_pickled
 
 Files = dict[str, Path]  # by name within their folder, the main file first
@@ -32,7 +27,6 @@ _MAIN_FILES = (
     "last_checkpoint",
     "last.ckpt",
 )
-_SAFETENSORS_DTYPES = {code: name for name, code in DTYPE_CODES.items()}
 _IMPOSTORS = {
     b"version https://git-lfs": "a Git LFS pointer. Run `git lfs pull` to get the file itself",
     b"<": "an HTML or XML page, probably a server's error or login page. Check the address and download it again",
@@ -77,10 +71,10 @@ def read_files(files: Files) -> tuple[str, Any]:
     with parsing(main):
         blob, blobs = Blob.of_file(main), {name: Blob.of_file(path) for name, path in list(files.items())[1:]}
         if _is_json(blob):
-            shards = {name: _read_single(shard) for name, shard in blobs.items()}
+            shards = {name: _read_single(files[name]) for name in blobs}
             tree = {name: shards[shard][1][name] for name, shard in _weight_map(blob).items()}
             return f"{next(iter(shards.values()))[0]}-index", tree
-        kind, tree = _read_single(blob)
+        kind, tree = _read_single(main)
         return ("dcp", dcp.read_tree(tree, blobs)) if dcp.is_metadata(tree) else (kind, tree)
 
 
@@ -89,12 +83,8 @@ def refuse_impostors(head: bytes, label: str) -> None:
     if not head:
         raise CorruptCheckpointError(f"{label} is empty. Copy or download it again.")
     for start, what in _IMPOSTORS.items():
-        if head.removeprefix(b"\xef\xbb\xbf").lstrip().startswith(start) and not _is_safetensors(head):
+        if head.removeprefix(b"\xef\xbb\xbf").lstrip().startswith(start) and not is_safetensors(head):
             raise CorruptCheckpointError(f"{label} is not a checkpoint but {what}.")
-
-
-def _is_safetensors(head: bytes) -> bool:
-    return head[4:9] == b"\0\0\0\0{"
 
 
 def _is_json(blob: Blob) -> bool:
@@ -109,25 +99,9 @@ def _weight_map(blob: Blob) -> dict[str, str]:
     return index["weight_map"]
 
 
-def _read_single(blob: Blob) -> tuple[str, Any]:
-    head = blob.read(512)
-    refuse_impostors(head, blob.label)
-    with parsing(blob.label):
-        return ("safetensors", _read_safetensors(blob)) if _is_safetensors(head) else read_pickled(blob)
-
-
-def _read_safetensors(blob: Blob) -> dict[str, LazyTensor]:
-    """The library maps the file, which is slow on network filesystems and keeps every page read in the process."""
-    length = int.from_bytes(blob.read(8), "little")
-    header = json.loads(blob.part(8, length).read())
-    notes = header.pop("__metadata__", None) or {}
-    tensors: dict[str, LazyTensor] = {}
-    for name, item in header.items():
-        dtype: torch.dtype = DTYPES[f"torch.{_SAFETENSORS_DTYPES[item['dtype']]}"]
-        start, end = item["data_offsets"]
-        if start < 0 or end - start != math.prod(item["shape"]) * dtype.itemsize:
-            raise ValueError(f"the size of {name} does not fit its shape")
-        tensors[name] = StoredTensor(blob.part(8 + length + start, end - start), dtype, item["shape"])
-    # `save_model` stores tied weights once, and notes the other names.
-    tied = {name: tensors[stored] for name, stored in notes.items() if stored in tensors and name != "format"}
-    return tensors | {name: tensor for name, tensor in tied.items() if name not in tensors}
+def _read_single(path: Path) -> tuple[str, Any]:
+    with parsing(path):
+        blob = Blob.of_file(path)
+        head = blob.read(512)
+        refuse_impostors(head, blob.label)
+        return ("safetensors", read_safetensors(path)) if is_safetensors(head) else read_pickled(blob)

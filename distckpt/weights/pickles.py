@@ -5,6 +5,7 @@ pass turns the records that it knows into values, and the rest into `Opaque`.
 """
 
 import pickle
+import sys
 from collections import Counter, OrderedDict, defaultdict, deque
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
@@ -15,10 +16,10 @@ import numpy as np
 import torch
 
 from distckpt.state.lazy import LazyTensor
+from distckpt.weights import limits
 from distckpt.weights.blobs import Blob, ComputedTensor, StoredTensor
 
 DTYPES = {f"torch.{name}": value for name, value in vars(torch).items() if isinstance(value, torch.dtype)}
-_LARGEST_KEY = 1000
 _STORAGES = {
     **{f"{name}Storage": DTYPES[f"torch.{name.lower()}"] for name in ("Double", "Float", "Half", "BFloat16", "Bool")},
     **{f"{name}Storage": DTYPES[f"torch.{name.lower()}"] for name in ("Long", "Int", "Short")},
@@ -53,7 +54,9 @@ class _Record:
     members: list[Any]
     state: Any = None
 
-    def __new__(cls: Any, /, *args: Any, **_: Any) -> "_Record":
+    def __new__(cls: Any, /, *args: Any, **keywords: Any) -> "_Record":
+        if len(args) + len(keywords) > limits.MOST_ARGUMENTS:  # they are copied for each call that mentions them
+            raise ValueError(f"it has a call with more than {limits.MOST_ARGUMENTS} arguments")
         # A nested class is pickled as a call of `getattr`, so what stands for a class may itself be a record.
         self: _Record = object.__new__(cls if isinstance(cls, type) else _Record)
         self.args, self.pairs, self.members = args, [], []
@@ -83,8 +86,8 @@ def _hashable(keys: Iterable[Any]) -> list[Any]:
     for parts in ([key] for key in keys if isinstance(key, tuple)):
         for part in parts:
             parts += part if isinstance(part, tuple) else ()
-            if len(parts) > _LARGEST_KEY:
-                raise ValueError(f"it has a key of more than {_LARGEST_KEY} parts")
+            if len(parts) > limits.MOST_KEY_PARTS:
+                raise ValueError(f"it has a key of more than {limits.MOST_KEY_PARTS} parts")
     return keys
 
 
@@ -112,11 +115,15 @@ class Notes(pickle._Unpickler):
         super().__init__(stream, encoding="latin1")
         self._classes: dict[str, type] = {}
         self.storages: dict[str, StorageName] = {}
+        start = stream.tell()
         self.root = self.load()
+        self.size = stream.tell() - start
 
     def find_class(self, module: str, name: str) -> type:
         name = f"{module}.{name}".replace("__builtin__.", "builtins.").replace("numpy._core.", "numpy.core.")
-        if name not in self._classes:
+        if limits.checked_name(name) not in self._classes:
+            if len(self._classes) >= limits.MOST_CLASSES:
+                raise ValueError(f"it names more than {limits.MOST_CLASSES:,} classes")
             self._classes[name] = type("Record", (_Record,), {"name": name})
         return self._classes[name]
 
@@ -138,17 +145,26 @@ class Notes(pickle._Unpickler):
 class Builder:
     """Turns notes into values. `storages` finds a storage's bytes; `nested` reads a torch file inside this one."""
 
-    def __init__(self, storages: Callable[[str], Blob], nested: Callable[[bytes], Any]) -> None:
-        self._storages, self._nested = storages, nested
+    def __init__(self, notes: Notes, storages: Callable[[str], Blob], nested: Callable[[bytes], Any]) -> None:
+        self._notes, self._storages, self._nested = notes, storages, nested
+        self._expanded = 0  # bytes of what has been built, counting a value again at each mention
+        self._sizes: dict[int, int] = {}  # what each note added to that
+        self._nested_bytes = 0
         self._built: dict[int, Any] = {}
         self._tensors: dict[tuple[Any, ...], LazyTensor] = {}
 
     def build(self, note: Any) -> Any:
         if note is None or isinstance(note, (int, float, str, bytes, bytearray)):
             return note
-        if id(note) not in self._built:
+        if id(note) in self._built:
+            self._expanded += self._sizes.get(id(note), 0)
+        else:
+            before = self._expanded
             self._built[id(note)] = Opaque("a circular reference")
             self._built[id(note)] = self._build(note)
+            self._expanded += _size_of(self._built[id(note)])
+            self._sizes[id(note)] = self._expanded - before
+        limits.check_expansion(self._notes.size, self._expanded)
         return self._built[id(note)]
 
     def _build(self, note: Any) -> Any:
@@ -184,7 +200,7 @@ class Builder:
             case "torch._tensor._rebuild_from_type_v2" | "torch._tensor._rebuild_from_type":
                 return self._call(args[0].name, args[2], record)
             case "torch.storage._load_from_bytes":
-                return self._nested(self.build(args[0]))
+                return self._storage_in(self.build(args[0]))
             case "numpy.core.multiarray._reconstruct":
                 shape, dtype, fortran, data = record.state[-4:]
                 return _array(self.build(data), dtype, shape, "F" if fortran else "C")
@@ -213,6 +229,13 @@ class Builder:
         known = is_module or name.startswith(("__torch__.", "torch.distributed.checkpoint."))
         return Opaque(name, self.build(record.state) if known else None)
 
+    def _storage_in(self, data: bytes) -> Any:
+        """A plain pickle holds each storage as a small torch file, and holds it once."""
+        self._nested_bytes += len(data)
+        if self._nested_bytes > self._notes.size:
+            raise ValueError("it reads the same bytes as one storage after another")
+        return self._nested(data)
+
     def _tensor(
         self, blob: Blob, dtype: torch.dtype, offset: int, shape: Any, stride: Any, flags: Any = None
     ) -> LazyTensor:
@@ -227,9 +250,15 @@ class Builder:
         return ComputedTensor(shape, dtype, compute)
 
 
+def _size_of(value: Any) -> int:
+    """Without that of the values inside it. A NumPy array that is a view does not count its data by itself."""
+    return sys.getsizeof(value) + (value.nbytes if isinstance(value, np.ndarray) and value.base is not None else 0)
+
+
 def _array(data: Any, dtype: _Record, shape: Any, order: Any) -> Any:
     if dtype.name != "numpy.dtype" or dtype.args[0][0] not in "biufcSU":
         return Opaque("a NumPy array of objects, records or dates")
+    limits.check_shape(shape)
     kind = np.dtype(dtype.args[0]).newbyteorder(dtype.state[1])
     raw = data.encode("latin1") if isinstance(data, str) else data  # Python 2 had one type for both
     if not kind.itemsize:  # empty text

@@ -13,9 +13,10 @@ from urllib.parse import quote, urljoin
 from distckpt.errors import CheckpointError, CheckpointNotFoundError
 from distckpt.format import is_checkpoint
 from distckpt.format.catalog import Location
+from distckpt.storage import redact
 from distckpt.weights import formats
 from distckpt.weights.checksums import Checksum
-from distckpt.weights.downloads import cached, copy, download, redacted
+from distckpt.weights.downloads import cached, copy, download
 from distckpt.weights.formats import Files
 
 Fetch = TypeVar("Fetch", bound=Callable[[str], Location | bytes])
@@ -73,17 +74,17 @@ def locate(source: Location, checksum: str | None = None) -> Found:
         raise
     except Exception as error:  # each store's client has errors of its own
         kind = CheckpointNotFoundError if isinstance(error, FileNotFoundError) else CheckpointError
-        raise kind(f"Cannot get {redacted(source)}: {type(error).__name__}: {error}") from error
+        raise kind(f"Cannot get {redact(source)}: {type(error).__name__}: {error}") from error
 
 
 def _follow(request: _Request, answer: Location | bytes) -> Found:
     if isinstance(answer, bytes):
-        key, label = hashlib.sha256(answer).hexdigest(), redacted(request.source)
+        key, label = hashlib.sha256(answer).hexdigest(), redact(request.source)
         return {formats.SINGLE: cached(key, label, request.checksum, lambda file: file.write(answer))}
     if is_local(answer):
         return _local(Path(answer).expanduser().absolute())
     if request.aliases > _MOST_ALIASES:
-        raise CheckpointError(f"The names that lead to {redacted(answer)} go round in a circle.")
+        raise CheckpointError(f"The names that lead to {redact(answer)} go round in a circle.")
     request = replace(request, source=str(answer), aliases=request.aliases + 1)
     prefix = max(filter(request.source.startswith, _SCHEMES), key=len, default=None)
     return _SCHEMES[prefix](request) if prefix else _fsspec(request)
@@ -107,7 +108,7 @@ def _http(request: _Request) -> Found:
 def _fsspec(request: _Request) -> Found:
     import fsspec
 
-    label = redacted(request.source)
+    label = redact(request.source)
     if not set(label.partition("://")[0].split("::")) <= set(fsspec.available_protocols()) | set(fsspec.registry):
         raise CheckpointError(
             f"{label} has an unknown scheme. Known are {', '.join(sorted(_SCHEMES))}, and fsspec's "

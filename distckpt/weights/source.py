@@ -11,10 +11,10 @@ from distckpt.format.catalog import Location
 from distckpt.restore.checkpoint import open_checkpoint
 from distckpt.restore.choose import Step
 from distckpt.state.lazy import LazyTensor
+from distckpt.storage import redact
 from distckpt.weights import entries, formats, names
 from distckpt.weights.blobs import parsing
 from distckpt.weights.checksums import Checksum
-from distckpt.weights.downloads import redacted
 from distckpt.weights.pickles import Opaque
 from distckpt.weights.schemes import Found, locate
 
@@ -89,7 +89,7 @@ def open_source(source: Location, *, step: Step = None, checksum: str | None = N
 
 
 def open_found(found: Found, source: Location, step: Step, checksum: str | None) -> Source:
-    label = redacted(source)
+    label = redact(source)
     if checksum and (isinstance(found, str) or len(found) > 1):
         raise CheckpointError(f"`checksum` is that of one file, and {label} is a checkpoint of several.")
     if isinstance(found, str):

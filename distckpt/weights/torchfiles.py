@@ -10,17 +10,19 @@ from typing import Any
 
 from distckpt.errors import CheckpointError, CorruptCheckpointError
 from distckpt.state.lazy import LazyTensor
+from distckpt.weights import limits
 from distckpt.weights.blobs import Blob
 from distckpt.weights.pickles import Builder, Notes, Opaque
 
 _LEGACY_MAGIC = 0x1950A86A20F9469CFC6C
-_MOST_NAMES = 1_000_000  # modules that share children can describe exponentially many
 
 
 def read_pickled(blob: Blob) -> tuple[str, Any]:
     """The format's name and the contents of a plain pickle, or of anything that torch saves."""
-    if blob.read(2) == b"PK":
-        return _read_zip(blob)
+    return _read_zip(blob) if blob.read(2) == b"PK" else _read_unzipped(blob)
+
+
+def _read_unzipped(blob: Blob) -> tuple[str, Any]:
     stream, storages = blob.stream(), {}
     notes, kind = Notes(stream), "pickle"
     if notes.root == _LEGACY_MAGIC:
@@ -33,7 +35,10 @@ def read_pickled(blob: Blob) -> tuple[str, Any]:
 
 
 def _build(blob: Blob, notes: Notes, storages: Callable[[str], Blob]) -> Any:
-    return Builder(storages, lambda data: read_pickled(Blob.of_bytes(blob.label, data))[1]).build(notes.root)
+    def nested(data: bytes) -> Any:
+        return _read_unzipped(Blob.of_bytes(blob.label, data))[1]
+
+    return Builder(notes, storages, nested).build(notes.root)
 
 
 def _read_zip(blob: Blob) -> tuple[str, Any]:
@@ -48,16 +53,27 @@ def _read_zip(blob: Blob) -> tuple[str, Any]:
     @cache
     def member(name: str) -> Blob:
         info = members[name]
-        if info.compress_type != zipfile.ZIP_STORED:
+        if info.compress_type == zipfile.ZIP_DEFLATED:
             return Blob(blob.label, lambda: archive.open(info), info.file_size)
+        if info.compress_type != zipfile.ZIP_STORED:  # zipfile inflates the other kinds with no bound
+            raise CheckpointError(f"{blob.label} is compressed in a way that torch does not read. Zip it with deflate.")
         lengths = struct.unpack("<HH", blob.part(info.header_offset + 26, 4).read())
         return blob.part(info.header_offset + 30 + sum(lengths), info.file_size)
+
+    @cache
+    def parsed_member(name: str) -> Blob:
+        """In memory if it is deflated, since each seek in such a member inflates it from its start."""
+        info = members[name]
+        if info.compress_type == zipfile.ZIP_STORED:
+            return member(name)
+        limits.check_inflation(name, min(info.compress_size, blob.size), info.file_size)
+        return Blob.of_bytes(blob.label, member(name).read())
 
     @cache
     def declared(name: str) -> Collection[str]:
         """The parameters and buffers of a TorchScript class; its other tensors are not in its state dict."""
         module, _, kind = name.rpartition(".")
-        code = member(f"code/{module.replace('.', '/')}.py").read().decode()
+        code = parsed_member(f"code/{module.replace('.', '/')}.py").read().decode()
         lists = re.search(rf"^class {re.escape(kind)}\(.*\n((?:  __(?:parameters|buffers)__ = .*\n)*)", code, re.M)
         return re.findall(r'"([^"]*)"', lists[1]) if lists else ()
 
@@ -65,24 +81,23 @@ def _read_zip(blob: Blob) -> tuple[str, Any]:
         raise CheckpointError(f"{blob.label} is a zip archive that torch did not write. Unpack it first.")
     if "byteorder" in members and member("byteorder").read(3) == b"big":
         raise CheckpointError(f"{blob.label} is big-endian. Load it with torch and save it again.")
-    tree = _build(blob, Notes(member("data.pkl").stream()), lambda key: member(f"data/{key}"))
+    tree = _build(blob, Notes(parsed_member("data.pkl").stream()), lambda key: member(f"data/{key}"))
     if "constants.pkl" in members:
-        return "torchscript", _bounded(_scripted(tree, "", declared))
+        return "torchscript", OrderedDict(_scripted(tree, "", declared))
     return "torch", tree
 
 
 def _scripted(module: Opaque, prefix: str, declared: Callable[[str], Collection[str]]) -> Iterator[tuple[str, Any]]:
-    yield prefix, None
     for name, value in module.state.items() if isinstance(module.state, dict) else ():
         if isinstance(value, Opaque):
-            yield from _scripted(value, f"{prefix}{name}.", declared)
+            yield from _scripted(value, limits.checked_name(f"{prefix}{name}."), declared)
         elif isinstance(value, LazyTensor) and name in declared(module.name):
             yield prefix + name, value
 
 
 def as_state_dict(value: Any) -> Any:
     """A module that was pickled whole, as its state dict; any other value as it is."""
-    return _bounded(_pickled(value, "")) if _is_module(value) else value
+    return OrderedDict(_pickled(value, "")) if _is_module(value) else value
 
 
 def _is_module(value: Any) -> bool:
@@ -90,17 +105,9 @@ def _is_module(value: Any) -> bool:
 
 
 def _pickled(module: Opaque, prefix: str) -> Iterator[tuple[str, Any]]:
-    yield prefix, None
     for name, value in (*module.state["_parameters"].items(), *module.state["_buffers"].items()):
-        if name not in module.state.get("_non_persistent_buffers_set", ()):
-            yield prefix + name, value
+        if value is not None and name not in module.state.get("_non_persistent_buffers_set", ()):
+            yield limits.checked_name(prefix + name), value
     for name, child in module.state["_modules"].items():
         if _is_module(child):
-            yield from _pickled(child, f"{prefix}{name}.")
-
-
-def _bounded(pairs: Iterator[tuple[str, Any]]) -> dict[str, Any]:
-    found = OrderedDict(pair for _, pair in zip(range(_MOST_NAMES), pairs, strict=False) if pair[1] is not None)
-    if next(pairs, None):
-        raise CorruptCheckpointError(f"The file describes a module with more than {_MOST_NAMES:,} parts.")
-    return found
+            yield from _pickled(child, limits.checked_name(f"{prefix}{name}."))

@@ -295,7 +295,7 @@ def test_a_function_that_the_process_knows_by_number_is_not_run(tmp_path):
 def test_a_key_that_would_overflow_the_stack_or_take_forever_to_hash_is_refused(tmp_path, before, after):
     for key in b")" + b"\x85" * 2000, b")" + b"2\x86" * 20:  # nested, and doubled
         (tmp_path / "a").write_bytes(b"\x80\x04" + before + key + after + b".")
-        with pytest.raises(CorruptCheckpointError, match=r"key of more than|RecursionError"):
+        with pytest.raises(CorruptCheckpointError, match=r"key of more than|RecursionError|same values so often"):
             open_source(tmp_path / "a")
 
 
