@@ -7,8 +7,9 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from distckpt.format.manifest import MAX_MANIFEST_BYTES, Commit, NewerFormatError, parse_commit, seal, unseal
+from distckpt.format.manifest import MAX_MANIFEST_BYTES, Commit, parse_commit
 from distckpt.format.schema import parse, plain_float
+from distckpt.format.seal import NewerFormatError, read_sealed, seal, unseal
 from distckpt.storage import Item, Storage
 
 MANIFEST = "manifest.json"
@@ -88,7 +89,7 @@ class RunFolder:
         return {name: self.look(name) for name in names}
 
     def read_manifest(self, folder: str) -> bytes:
-        return self.storage.read(inside(folder, MANIFEST), MAX_MANIFEST_BYTES)
+        return read_sealed(self.storage, inside(folder, MANIFEST), "distckpt", MAX_MANIFEST_BYTES)
 
     def remember(self, folder: str, commit: Commit, sizes: list[int]) -> None:
         """Spare the next scan from parsing a manifest that was just written."""

@@ -1,6 +1,5 @@
 """The manifest: what a checkpoint holds, and which shard holds each part of it."""
 
-import json
 import re
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -9,29 +8,15 @@ from itertools import pairwise
 from math import prod
 from typing import Any, NamedTuple
 
-import xxhash
-
 from distckpt.errors import CheckpointError, CorruptCheckpointError
+from distckpt.format.dtypes import ITEM_SIZES as ITEM_SIZES
 from distckpt.format.geometry import Grid, Shape, cell_box, cell_count
-from distckpt.format.schema import Json, parse, plain_float, to_json
+from distckpt.format.schema import Json, parse, plain_float
+from distckpt.format.seal import parse_json, seal, unseal
+from distckpt.format.trees import Node, check_trees
 
-VERSION = 1
 MAX_MANIFEST_BYTES = 1 << 30
 MAX_DIMENSIONS = 64
-
-_SIZES = {
-    1: "bool uint8 int8 float8_e4m3fn float8_e4m3fnuz float8_e5m2 float8_e5m2fnuz float8_e8m0fnu float4_e2m1fn_x2 "
-    "bits8 bits1x8 bits2x4 bits4x2 " + " ".join(f"int{bits} uint{bits}" for bits in range(1, 8)),
-    2: "int16 uint16 float16 bfloat16 bits16",
-    4: "int32 uint32 float32 complex32 bcomplex32",
-    8: "int64 uint64 float64 complex64",
-    16: "complex128",
-}
-ITEM_SIZES = {dtype: size for size, dtypes in _SIZES.items() for dtype in dtypes.split()}
-
-
-class NewerFormatError(CheckpointError):
-    """The checkpoint may be perfectly good, so this is never a reason to pass over it or to delete it."""
 
 
 class TensorRecord(NamedTuple):
@@ -207,33 +192,10 @@ class Manifest:
         return {}
 
 
-def seal(kind: str, fields: dict[str, Any]) -> bytes:
-    """One JSON object, a field to a line, whose first line holds the checksum of the others."""
-    body = (",\n".join(f'"{name}":{to_json(value)}' for name, value in fields.items()) + "}\n").encode()
-    return f'{{"format":"{kind}","version":{VERSION},"checksum":"{xxhash.xxh3_64_hexdigest(body)}",\n'.encode() + body
-
-
-def unseal(kind: str, raw: bytes, without: tuple[str, ...] = ()) -> dict[str, Any]:
-    """The fields of a sealed object, less those not worth parsing. Raises ValueError if it is damaged."""
-    head = re.match(rb'\s*\{\s*"format":\s*"%b",\s*"version":\s*([1-9]\d{0,8})\b' % kind.encode(), raw)
-    if head and int(head[1]) > VERSION:
-        raise NewerFormatError(
-            f"it has format version {int(head[1])}, and this distckpt reads up to version {VERSION}: upgrade distckpt"
-        )
-    first, _, body = raw.partition(b"\n")
-    if not head or first[head.end() :] != f',"checksum":"{xxhash.xxh3_64_hexdigest(body)}",'.encode():
-        raise ValueError("it is empty" if not raw else "it does not match its checksum")
-    unwanted = tuple(f'"{name}":'.encode() for name in without)
-    try:
-        return dict(json.loads(b"\n".join(line for line in raw.split(b"\n") if not line.startswith(unwanted))))
-    except RecursionError:
-        raise ValueError("it is nested too deeply") from None
-
-
-def dump_manifest(manifest: Manifest, **encoded: Json) -> bytes:
-    """`encoded` takes the place of the fields whose text is at hand."""
+def dump_manifest(manifest: Manifest, version: int = 1, **encoded: Json) -> bytes:
+    """`version` must hold every rank's trees. `encoded` takes the place of the fields whose text is at hand."""
     fields = {name: getattr(manifest, name) for name in Manifest.__dataclass_fields__}
-    raw = seal("distckpt", {**fields, **encoded, "commit": manifest.commit.plain()})
+    raw = seal("distckpt", {**fields, **encoded, "commit": manifest.commit.plain()}, version)
     if len(raw) > MAX_MANIFEST_BYTES:
         raise CheckpointError(f"the state's plain values take {len(raw):,} bytes: keep large data in tensors or arrays")
     return raw
@@ -255,7 +217,7 @@ def parse_commit(raw: bytes) -> tuple[Commit, list[int]]:
 
 
 def parse_manifest(raw: bytes) -> Manifest:
-    """Raises ValueError unless everything that it describes fits in its shards."""
+    """Raises ValueError unless its trees are well formed and everything that it describes fits in its shards."""
     manifest = parse(Manifest, unseal("distckpt", raw))
     for grid, versions in manifest.layouts:
         if len(grid) > MAX_DIMENSIONS or not 0 < cell_count(grid) * len(versions) <= manifest.commit.world_size:
@@ -272,4 +234,16 @@ def parse_manifest(raw: bytes) -> Manifest:
         raise ValueError("its tensors and its shards differ in size")
     if not all(run.first <= run.last < len(manifest.tensors) for shard in manifest.shards for run in shard.runs):
         raise ValueError("a shard holds a tensor that is not listed")
+    check_trees(manifest.entries.values(), manifest._records)
+    if not manifest.entries.keys() >= set(manifest.own_entries):
+        raise ValueError("it says that ranks differed in an entry that it lacks")
     return manifest
+
+
+def parse_own_trees(text: bytes | bytearray, manifest: Manifest) -> dict[str, Node]:
+    """One rank's trees by entry, from the shard of its values. Raises ValueError unless they are well formed."""
+    trees = parse_json(text)
+    if type(trees) is not dict or not trees.keys() <= manifest.entries.keys():
+        raise ValueError("they are not trees of the manifest's entries")
+    check_trees(trees.values(), manifest._records)
+    return trees

@@ -15,7 +15,7 @@ from distckpt.format.shard import read_shard
 from distckpt.restore.choose import LISTINGS, Found, Step, candidates, check_step, fetch_manifest
 from distckpt.restore.load import read_value
 from distckpt.restore.read import Shards
-from distckpt.state.decode import decode, nodes_in, well_formed
+from distckpt.state.decode import decode, nodes_in
 from distckpt.state.encode import Node
 from distckpt.state.lazy import LazyTensor
 from distckpt.state.tensors import DTYPES
@@ -41,10 +41,12 @@ class Checkpoint:
 
     def lazy(self, entry: str) -> Any:
         """Like `read`, with a LazyTensor for each tensor. Values of registered types stay in their encoded form."""
-        with well_formed(f"the entry {entry!r} of {self.info.path}"):
-            return decode(
-                self._tree(entry), self._read, lambda node: self._lazy.setdefault(node[1], _Stored(self, node))
-            )
+        tree = self._tree(entry)
+
+        def stand_in(node: Node) -> LazyTensor:
+            return self._lazy.setdefault(node[1], _Stored(self, node))
+
+        return self._shards.channel.together(lambda: decode(tree, self._read, stand_in))
 
     def verify(self) -> None:
         """Check every byte of every copy. Raises CorruptCheckpointError, naming each damaged or missing file."""
@@ -70,13 +72,12 @@ class Checkpoint:
     def _read(self, node: Node) -> Any:
         if not all(self._shards.holders):
             self._check_room(node)
-        return read_value(self._shards, node, None, self.info.path)
+        return read_value(self._shards, node, None)
 
     def _check_room(self, node: Node) -> None:
         """The size that a manifest gives for an absent file is only a claim, and no reason to allocate."""
         manifest, holders = self.manifest, self._shards.holders
-        with well_formed(self.info.path):
-            records = {manifest.find(found[1], None)[0] for found in nodes_in(node) if found[0] == "tensor"}
+        records = {manifest.find(found[1], None)[0] for found in nodes_in(node) if found[0] == "tensor"}
         needed = sum(prod(manifest.tensors[r].shape) * ITEM_SIZES[manifest.tensors[r].dtype] for r in records)
         if needed > sum(shard.data_size for shard, places in zip(manifest.shards, holders, strict=True) if places):
             raise CorruptCheckpointError(self._shards.missing([n for n, places in enumerate(holders) if not places]))

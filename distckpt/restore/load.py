@@ -1,21 +1,20 @@
 """Load one checkpoint's entries: into the live state, or as new values."""
 
-import json
 import logging
 from collections.abc import Callable, Collection, Mapping
 from typing import Any
 
 from distckpt.cluster import Channel
 from distckpt.cluster.ranks import Ranks, describe
-from distckpt.errors import StateMismatchError
-from distckpt.format.manifest import Manifest
+from distckpt.errors import CorruptCheckpointError, StateMismatchError
+from distckpt.format.manifest import Manifest, parse_own_trees
 from distckpt.format.shard import blocks_in
 from distckpt.restore.read import Shards
 from distckpt.restore.scatter import Scatter
 from distckpt.state import frozen
 from distckpt.state.binding import Binding
 from distckpt.state.capture import rehearse
-from distckpt.state.decode import tag_of, well_formed
+from distckpt.state.decode import tag_of
 from distckpt.state.encode import Node
 from distckpt.state.fitting import Finish, Fit
 from distckpt.state.live import Live
@@ -46,9 +45,11 @@ def trees_for(shards: Shards, rank: int | None, entries: Collection[str]) -> dic
         text[offset : offset + len(data)] = data
 
     def parse() -> dict[str, Node]:
-        with well_formed(f"the values of rank {rank}"):
-            own = json.loads(text or "{}")
-            return manifest.entries | {name: overlay(tree, manifest.entries[name]) for name, tree in own.items()}
+        try:
+            own = parse_own_trees(text or b"{}", manifest)
+        except ValueError as error:
+            raise CorruptCheckpointError(f"the values of rank {rank} cannot be read: {error}") from None
+        return manifest.entries | {name: overlay(tree, manifest.entries[name]) for name, tree in own.items()}
 
     shards.read([{number: [(0, blocks_in(len(text)))] for number in numbers}], collect)
     return shards.channel.together(parse)
@@ -58,19 +59,19 @@ def own_rank(manifest: Manifest, channel: Channel) -> int | None:
     return channel.rank if manifest.commit.world_size == channel.world else None
 
 
-def read_value(shards: Shards, node: Node, rank: int | None, what: str) -> Any:
+def read_value(shards: Shards, node: Node, rank: int | None) -> Any:
     """Collective. A tree as ordinary values, with whole tensors on the CPU."""
     targets = Targets(shards.manifest, rank, None)
-    build = shards.channel.together(well_formed(what)(lambda: targets.value(node)))
+    build = shards.channel.together(lambda: targets.value(node))
     fill(shards, targets)
-    return shards.channel.together(well_formed(what)(build))
+    return shards.channel.together(build)
 
 
 def peek_entry(shards: Shards, entry: str, default: object) -> Any:
     if entry not in shards.manifest.entries:
         return default
     rank = own_rank(shards.manifest, shards.channel)
-    return read_value(shards, trees_for(shards, rank, [entry])[entry], rank, f"the entry {entry!r}")
+    return read_value(shards, trees_for(shards, rank, [entry])[entry], rank)
 
 
 def look_at(state: Mapping[str, object], resuming: bool = True) -> Live:
@@ -98,8 +99,7 @@ def restore(
         for name, obj in live.entries.items():
             before = len(fit.problems)
             if name in trees and name not in skip:
-                with well_formed(f"the entry {name!r}"):
-                    steps.append(binding.item(obj, trees[name], name))
+                steps.append(binding.item(obj, trees[name], name))
             elif name not in skip:
                 fit.problems.append(f"the entry {name!r} is not in the checkpoint, which has {list(trees)}")
             with_problems.extend([name] * (len(fit.problems) > before))

@@ -22,6 +22,7 @@ from distckpt.format.folder import MANIFEST, inside, shard_name, step_folder
 from distckpt.format.manifest import Commit, Manifest, Shard, dump_manifest
 from distckpt.format.schema import Json, json_object, parse, to_json
 from distckpt.format.shard import chunks, fill_header, values_file
+from distckpt.format.trees import version_for
 from distckpt.save.plan import Plan, PlannedShard
 from distckpt.save.stage import Staged
 from distckpt.state.decode import tag_of
@@ -43,21 +44,25 @@ class Draft:
     staged: Sequence[Staged]
 
 
-def unite_trees(channel: Channel, trees: dict[str, Node]) -> tuple[Json, tuple[str, ...]]:
-    """Collective. The trees for the manifest, and the entries in which ranks differ. Equal trees do not travel."""
+def unite_trees(channel: Channel, trees: dict[str, Node]) -> tuple[Json, tuple[str, ...], int]:
+    """Collective. The trees for the manifest, the entries in which ranks differ, and the format version for them all.
+
+    Equal trees do not travel.
+    """
     texts: dict[str, Json] = {}
 
     def encode() -> list[Any]:
         texts.update((name, to_json(tree)) for name, tree in trees.items())
-        return [[name, xxh3_64_hexdigest(text.encode())] for name, text in texts.items()]
+        return [[name, xxh3_64_hexdigest(text.encode()), version_for(text)] for name, text in texts.items()]
 
     digests = channel.agree_on_parts(encode)
+    version = max((needed for (_, _, needed), _ in digests), default=1)
     holders: dict[str, list[int]] = {}
-    for (name, _), ranks in digests:
+    for (name, _, _), ranks in digests:
         holders.setdefault(name, []).append(ranks)
     travelling = [name for name, masks in holders.items() if masks != [channel.everyone]]
     if not travelling:
-        return json_object(texts), ()
+        return json_object(texts), (), version
 
     def parts() -> Iterator[Any]:
         for name in travelling:
@@ -72,7 +77,7 @@ def unite_trees(channel: Channel, trees: dict[str, Node]) -> tuple[Json, tuple[s
     for (name, tree), _ in channel.agree_on_parts(parts):
         united[name] = merge(united[name], tree) if name in united else tree
     own = tuple(name for name in travelling if len(holders[name]) > 1)
-    return json_object({name: united[name] if name in united else texts[name] for name in holders}), own
+    return json_object({name: united[name] if name in united else texts[name] for name in holders}), own, version
 
 
 class Writer:
@@ -88,7 +93,7 @@ class Writer:
         """Collective. `check` sees the directory just before the commit, and may forbid it."""
         channel, storage, folder = self.channel, self.disks.folder.storage, step_folder(draft.commit.step)
         name = partial(shard_name, folder, draft.commit.id)
-        entries, own_entries = unite_trees(channel, draft.trees)
+        entries, own_entries, version = unite_trees(channel, draft.trees)
         files = [
             *draft.staged,
             *_own_values({entry: tree for entry, tree in draft.trees.items() if entry in own_entries}),
@@ -115,7 +120,7 @@ class Writer:
             if self.disks.leads_disk:
                 shards = parse(tuple[Shard, ...], [record for each in records for record in each])
                 manifest = Manifest(commit, {}, own_entries, draft.frozen, draft.plan.layouts, (), shards)
-                raw = dump_manifest(manifest, entries=entries, tensors=draft.plan.tensors_json)
+                raw = dump_manifest(manifest, version, entries=entries, tensors=draft.plan.tensors_json)
                 _write_file(storage, inside(folder, MANIFEST), [raw])
                 self.disks.folder.remember(folder, commit, [shard.size for shard in shards])
 

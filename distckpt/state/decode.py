@@ -3,17 +3,18 @@
 import base64
 import collections
 import json
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 import torch
 
-from distckpt.errors import CheckpointError, CorruptCheckpointError, StateMismatchError
+from distckpt.errors import StateMismatchError
+from distckpt.format.trees import is_flat
+from distckpt.format.trees import nodes_in as nodes_in
+from distckpt.format.trees import tag_of as tag_of
 from distckpt.state import internals
 from distckpt.state.encode import CODECS, FACTORIES, MAPPINGS, NAMESPACES, PATHS, SEQUENCES, Codec, Node
-from distckpt.state.tensors import DTYPES
 
 # Tags whose fields are decoded as they are even by a lazy reader; the others need the bytes of their tensors.
 _TRANSPARENT = {
@@ -29,37 +30,9 @@ _TRANSPARENT = {
 }
 
 
-@contextmanager
-def well_formed(what: str) -> Iterator[None]:
-    """A tree has passed its checksum, but whoever made the file could have written anything into it."""
-    try:
-        yield
-    except (TypeError, ValueError, LookupError, AttributeError, ArithmeticError, RuntimeError, AssertionError) as error:
-        if isinstance(error, CheckpointError):
-            raise
-        raise CorruptCheckpointError(f"{what} cannot be decoded: {type(error).__name__}: {error}") from error
-
-
-def tag_of(node: Node) -> str | None:
-    return str(node[0]) if type(node) is list else None
-
-
 def options_of(node: Node) -> dict[str, Any]:
     """What a "tensor" node says of its device, strides and sharding."""
     return node[2] if node[0] == "tensor" and len(node) > 2 else {}
-
-
-def nodes_in(node: Node) -> Iterator[list[Any]]:
-    """Every tagged node of a tree."""
-    stack = [node]
-    while stack:
-        node = stack.pop()
-        if type(node) is list:
-            yield node
-            if node[0] != "tensor":
-                stack += node[:0:-1]
-        elif type(node) is dict:
-            stack += reversed(node.values())
 
 
 def codec_named(name: str) -> Codec:
@@ -87,6 +60,8 @@ def decode(
     tag = node[0]
     if tag == "tensor":
         return (lazily or fetch)(node)
+    if tag in SEQUENCES and is_flat(node):
+        return SEQUENCES[tag](node[1:])
     if lazily and tag in ("parameter", "variable"):
         return decode(node[1], fetch, lazily)
     fields = [decode(field, fetch, lazily if tag in _TRANSPARENT else None) for field in node[1:]]
@@ -110,6 +85,13 @@ def _exactly(kind: Any, value: Any) -> Any:
     if not isinstance(value, kind):
         raise TypeError(f"expected {kind}, found {type(value).__name__}")
     return value
+
+
+def _torch_constant(name: str) -> Any:
+    """A dtype, a layout or a scheme of quantization. The grammar of trees allows no other name."""
+    if name not in vars(torch):
+        raise StateMismatchError(f"the checkpoint holds torch.{name}, which this torch lacks: upgrade it")
+    return vars(torch)[name]
 
 
 def _mapping(kind: Any, items: dict[Any, Any], metadata: Any) -> Any:
@@ -146,7 +128,7 @@ def _sparse(layout: str, shape: torch.Size, coalesced: bool, *parts: torch.Tenso
         indices, values = parts
         return torch.sparse_coo_tensor(indices, values, shape, is_coalesced=coalesced, check_invariants=True)
     compressed, plain, values = parts
-    kind = _exactly(torch.layout, vars(torch)[layout])
+    kind = _torch_constant(layout)
     return torch.sparse_compressed_tensor(compressed, plain, values, shape, layout=kind, check_invariants=True)
 
 
@@ -185,9 +167,7 @@ _BUILDERS: dict[str, Callable[..., Any]] = {
         factory and FACTORIES[factory], _exactly(dict, items)
     ),
     "deque": lambda items, maxlen: collections.deque(_exactly(list, items), maxlen),
-    "dtype": lambda name: _exactly(torch.dtype, vars(torch)[name]),
-    "qscheme": lambda name: _exactly(torch.qscheme, vars(torch)[name]),
-    "layout": lambda name: _exactly(torch.layout, vars(torch)[name]),
+    **dict.fromkeys(("dtype", "qscheme", "layout"), _torch_constant),
     "device": lambda name: torch.device(_exactly(str, name)),
     **PATHS,
     **{name: lambda items, kind=kind: kind(**items) for name, kind in NAMESPACES.items()},
@@ -196,7 +176,7 @@ _BUILDERS: dict[str, Callable[..., Any]] = {
     "parameter": lambda tensor, requires_grad: torch.nn.Parameter(tensor.detach(), requires_grad),
     "variable": lambda tensor, requires_grad: tensor.detach().requires_grad_(requires_grad),
     "lazy": torch.nn.UninitializedParameter,
-    "meta": lambda dtype, shape: torch.empty(shape, dtype=DTYPES[dtype], device="meta"),
+    "meta": lambda dtype, shape: torch.empty(shape, dtype=_torch_constant(dtype), device="meta"),
     "nested": lambda *parts: torch.nested.nested_tensor([_exactly(torch.Tensor, part) for part in parts]),
     "mkldnn": lambda dense: dense.to_mkldnn(),
     "sparse": _sparse,

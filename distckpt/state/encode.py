@@ -9,19 +9,22 @@ import collections
 import math
 import pathlib
 import types
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 
 from distckpt.errors import UnsupportedValueError
+from distckpt.format.trees import TORCH_NAMES
 from distckpt.state import internals
+from distckpt.state.mentions import MAX_DEPTH as MAX_DEPTH
+from distckpt.state.mentions import Mentions, too_deep
 from distckpt.state.tensors import DTYPE_NAMES, Sharding, is_dtensor, sharding_of
 
 Node = Any
-MAX_DEPTH = 64
 INLINE_BYTES = 1024
+_FEW = 16  # items; with more, it pays to look for a container that can be copied as it is
 
 SEQUENCES: dict[str, type] = {kind.__name__: kind for kind in (list, tuple, set, frozenset, torch.Size)}
 NAMESPACES = {kind.__name__: kind for kind in (argparse.Namespace, types.SimpleNamespace)}
@@ -64,6 +67,8 @@ class Encoder:
         self.per_rank = False
         self._names: set[str] = {"__metadata__"}
         self._tied: dict[object, Leaf] = {}
+        self._mentions = Mentions()
+        self._mentions_of_containers = Mentions()  # apart, since their items may be encoded in another way
 
     def value(self, value: Any, path: str, depth: int = 0) -> Node:
         kind = type(value)
@@ -76,16 +81,31 @@ class Encoder:
         if kind is int:
             return value if -(2**63) <= value < 2**63 else ["int", hex(value)]
         if depth >= MAX_DEPTH:
-            raise UnsupportedValueError(f"{path:.200} contains itself, or is nested more than {MAX_DEPTH} deep")
-        if codec := CODECS.get(kind):
+            raise too_deep(path)
+        if (node := self._mentions.recall(value, path, depth)) is None:
+            node = self._compound(value, path, depth)
+            self._mentions.remember(value, node)
+        return node
+
+    def _compound(self, value: Any, path: str, depth: int) -> Node:
+        if codec := CODECS.get(type(value)):
             return ["custom", codec.name, self.value(codec.encode(value), path, depth + 1)]
         if isinstance(value, torch.Tensor):
             return self.tensor(value, path)
-        node = self.container(value, path, depth, self.value)
+        node = self._container(value, path, depth, self.value)
         return self._other(value, path, depth) if node is None else node
 
     def container(self, value: Any, path: str, depth: int, encode: Callable[[Any, str, int], Node]) -> Node:
         """A list, a dict or the like, with `encode` applied to its items; None for anything else."""
+        if depth >= MAX_DEPTH:
+            raise too_deep(path)
+        mentions = self._mentions_of_containers
+        if (node := mentions.recall(value, path, depth)) is None:
+            node = self._container(value, path, depth, encode)
+            mentions.remember(value, node)
+        return node
+
+    def _container(self, value: Any, path: str, depth: int, encode: Callable[[Any, str, int], Node]) -> Node:
         kind = type(value)
         if kind is dict:
             return self.items(value, path, depth, encode)
@@ -101,12 +121,16 @@ class Encoder:
             # Sorted, since the order of iteration differs from rank to rank.
             return [kind.__name__, *sorted((self.value(item, f"{path}/item", depth + 1) for item in value), key=repr)]
         if SEQUENCES.get(kind.__name__) is kind:
+            if len(value) > _FEW and stand_for_themselves(value):
+                return [kind.__name__, *value]
             each = encode if kind is list else self.value
             return [kind.__name__, *[each(item, f"{path}/{index}", depth + 1) for index, item in enumerate(value)]]
         return None
 
     def items(self, mapping: Mapping[Any, Any], path: str, depth: int, encode: Callable[[Any, str, int], Node]) -> Node:
         if set(map(type, mapping)) <= {str}:
+            if len(mapping) > _FEW and stand_for_themselves(mapping.values()):
+                return dict(mapping.items())
             return {key: encode(item, f"{path}/{key}", depth + 1) for key, item in mapping.items()}
         node = ["dict"]
         for index, (key, item) in enumerate(mapping.items()):
@@ -211,7 +235,10 @@ class Encoder:
         if kind is collections.deque:
             return ["deque", self.value(list(value), path, depth), value.maxlen]
         if kind is torch.dtype or kind is torch.device or kind is torch.qscheme or kind is torch.layout:
-            return [name, str(value).removeprefix("torch.")]
+            text = str(value).removeprefix("torch.")
+            if kind is not torch.device and text not in TORCH_NAMES[name]:
+                raise UnsupportedValueError(f"{path} is {value}, which distckpt does not know")
+            return [name, text]
         if PATHS.get(name) is kind:
             return [name, str(value)]
         if NAMESPACES.get(name) is kind:
@@ -224,6 +251,18 @@ class Encoder:
             stored = self.raw(value.tobytes(), path) if data is None else self.tensor(data, path)
             return ["ndarray", dtype, ["tuple", *value.shape], bool(np.isfortran(value)), stored]
         raise _refusal(value, path)
+
+
+def stand_for_themselves(items: Collection[Any]) -> bool:
+    """Whether each item is its own node. No loop runs in Python, since a list of indices may have millions."""
+    kinds = set(map(type, items))
+    if not kinds <= {int, float, bool}:
+        return kinds <= {str, bool, type(None)}
+    # A sum of magnitudes bounds each of them. NaN and the infinities fail too.
+    try:
+        return sum(map(abs, items)) < 2**63 or (kinds == {int} and min(items) >= -(2**63) and max(items) < 2**63)
+    except OverflowError:  # an int beyond any float, beside a float
+        return False
 
 
 def array_bytes(array: "np.ndarray[Any, Any]") -> torch.Tensor | None:

@@ -72,7 +72,7 @@ class Live:
 
     def __init__(self, state: Mapping[str, object]) -> None:
         check_entries(state)
-        by_entry = {name: list(_holders(obj, name, 0)) for name, obj in state.items()}
+        by_entry = {name: list(_holders(obj, name, 0, set())) for name, obj in state.items()}
         found = [holder for holders in by_entry.values() for holder in holders]
         with_modules = {name for name, holders in by_entry.items() if any(kind == "module" for _, kind, _ in holders)}
         self._views = {
@@ -108,10 +108,11 @@ class Live:
 
 def holders_in(state: Mapping[str, object]) -> list[tuple[str, Kind, Any]]:
     """The modules and optimizers, at any depth, with their paths."""
-    return [item for name, obj in state.items() for item in _holders(obj, name, 0)]
+    return [item for name, obj in state.items() for item in _holders(obj, name, 0, set())]
 
 
-def _holders(obj: Any, path: str, depth: int) -> Iterator[tuple[str, Kind, Any]]:
+def _holders(obj: Any, path: str, depth: int, searched: set[int]) -> Iterator[tuple[str, Kind, Any]]:
+    """`searched` has the ids of the containers that were gone through, so that each is gone through once."""
     kind, obj = classify(obj)
     if depth > MAX_DEPTH:
         raise UnsupportedValueError(f"{path:.200} contains itself, or is nested more than {MAX_DEPTH} deep")
@@ -120,8 +121,11 @@ def _holders(obj: Any, path: str, depth: int) -> Iterator[tuple[str, Kind, Any]]
     if kind in ("module", "optimizer"):
         yield path, kind, obj
     elif kind == "per_rank":
-        yield from _holders(obj.obj, path, depth)
-    elif kind in ("dict", "list"):
+        yield from _holders(obj.obj, path, depth, searched)
+    elif kind in ("dict", "list") and id(obj) not in searched:
+        searched.add(id(obj))
+        if _SCALARS.issuperset(map(type, obj.values() if kind == "dict" else obj)):
+            return
         for key, item in obj.items() if kind == "dict" else enumerate(obj):
             if type(item) not in _SCALARS:
-                yield from _holders(item, f"{path}/{key}", depth + 1)
+                yield from _holders(item, f"{path}/{key}", depth + 1, searched)

@@ -16,6 +16,7 @@ from distckpt import (
     list_checkpoints,
     open_checkpoint,
 )
+from tests.format.fuzz import sealed, unsealed
 from tests.support.faults import (
     Job,
     files_in,
@@ -129,11 +130,11 @@ def test_only_lost_bytes_justify_an_older_step(tmp_path):
     with intercepted(run, refuse(errno.EIO), ["scandir"]), pytest.raises(CheckpointError, match="cannot list"):
         resumed(run)
 
-    manifest_of(run, 2).write_bytes(manifest_of(run, 2).read_bytes().replace(b'"version":1', b'"version":2', 1))
+    manifest_of(run, 2).write_bytes(sealed(unsealed(manifest_of(run, 2)), version=3))
     before = files_in(run)
-    with pytest.raises(CheckpointError, match="version 2"):
+    with pytest.raises(CheckpointError, match="version 3"):
         resumed(run)
-    with pytest.raises(CheckpointError, match="version 2"), Job(run, keep=1) as job:
+    with pytest.raises(CheckpointError, match="version 3"), Job(run, keep=1) as job:
         job.resume(1)
         job.put(2)
     assert files_in(run) == before

@@ -22,9 +22,10 @@ import xxhash
 import distckpt
 from distckpt.format.geometry import Box
 from distckpt.format.manifest import parse_commit, parse_manifest
+from distckpt.format.trees import check_trees
 from distckpt.restore.load import read_value, trees_for
 from distckpt.restore.plan import find_extents
-from distckpt.state.decode import decode, well_formed
+from distckpt.state.decode import decode
 from tests.format import samples
 
 NUMBERS = [-1, 0, 1, 2, 3, 7, 64, 65, 4096, 2**20, 2**31, 2**36, 2**40, 2**62, 2**63 - 1, 2**63, 2**64, -(2**63)]
@@ -33,7 +34,8 @@ ODD = [None, True, 0.5, float("nan"), 1e308, "", "../../x", "\0", "\ud800", "nan
 
 def sealed(fields, kind="distckpt", version=1):
     body = json.dumps(fields).encode()[1:]
-    return f'{{"format":"{kind}","version":{version},"checksum":"{xxhash.xxh3_64_hexdigest(body)}",\n'.encode() + body
+    checksum = xxhash.xxh3_64_hexdigest(body, version - 1)
+    return f'{{"format":"{kind}","version":{version},"checksum":"{checksum}",\n'.encode() + body
 
 
 def unsealed(file):
@@ -153,7 +155,7 @@ def _attempts(run, kind, rng):
         # What each rank of a job of the same size does.
         shards, rank = checkpoint._shards, rng.randrange(2)
         if all(shards.holders):
-            yield lambda s=shards, r=rank: read_value(s, trees_for(s, r, ["own"]).get("own"), r, "own")
+            yield lambda s=shards, r=rank: read_value(s, trees_for(s, r, ["own"]).get("own"), r)
     values = {"values": rng.choice([dict, samples.plain_values])(), "odd": {}, "generators": samples.generators(2)}
 
     def resume():
@@ -177,7 +179,12 @@ def _decode_a_value(source, rng):
     holder = [rng.choice(json.loads(trees))]
     for _ in range(rng.choice([1, 1, 2, 3])):
         mutate_tree(holder, rng)
-    with well_formed("the mutant"):
+    try:
+        check_trees(holder, tensors)
+    except ValueError as error:
+        raise distckpt.CorruptCheckpointError from error
+    # What the grammar cannot see, such as a sparse tensor's indices, fails here. A reader passes that on as the cause.
+    with suppress(TypeError, ValueError, RuntimeError, IndexError, AttributeError):
         decode(holder[0], lambda node: tensors[node[1]].clone())
 
 

@@ -8,15 +8,14 @@ import pytest
 from distckpt.errors import CorruptCheckpointError
 from distckpt.format.manifest import (
     Layout,
-    NewerFormatError,
     Piece,
     Run,
     TensorRecord,
     dump_manifest,
     parse_commit,
     parse_manifest,
-    seal,
 )
+from distckpt.format.seal import NewerFormatError, seal
 from tests.format.records import commit, manifest
 
 
@@ -37,17 +36,21 @@ def test_it_is_strict_json_and_comes_back_equal():
     assert parse_commit(raw) == (made.commit, [32, 32])
 
 
-def test_no_flipped_bit_or_cut_passes():
-    raw = dump_manifest(manifest())
-    for at in range(len(raw)):
+@pytest.mark.parametrize("version", [1, 2, 3])
+def test_any_flipped_bit_or_cut_is_damage(version):
+    raw = dump_manifest(manifest(), version)
+    # Of a newer format, only the version can be judged.
+    for at in range(len(raw)) if version < 3 else [raw.index(b"3")]:
         for damaged in (raw[:at], *(raw[:at] + bytes([raw[at] ^ 1 << bit]) + raw[at + 1 :] for bit in range(8))):
-            with pytest.raises((ValueError, NewerFormatError)):
+            with pytest.raises(ValueError):
                 parse_commit(damaged)
 
 
 def test_a_newer_version_is_refused_by_name_whatever_follows():
     with pytest.raises(NewerFormatError, match=r"version 12.*upgrade"):
         parse_commit(b'{"format":"distckpt","version":12,\0anything')
+    with pytest.raises(NewerFormatError, match=r"version 3.*upgrade"):
+        parse_commit(dump_manifest(manifest(), 3))
 
 
 def test_unknown_fields_are_ignored():
@@ -71,6 +74,15 @@ def test_unknown_fields_are_ignored():
         (["tensors", 0, 2], [2**40]),
         (["tensors", 0, 3], 1),
         (["shards", 0, "runs", 0, 3], 2),
+        (["own_entries"], ["absent"]),
+        (["entries", "a"], []),
+        (["entries", "a"], ["tensor", "absent"]),
+        (["entries", "a"], {"deep": ["list", ["no such tag"]]}),
+        (["entries", "a"], ["dtype", "load"]),
+        (["entries", "a"], ["defaultdict", {}, "eval"]),
+        (["entries", "a"], ["dict", ["tuple", ["list"]], 1]),
+        (["entries", "a"], ["bytes", "a"]),
+        (["entries", "a"], ["module", {"state": {}}]),
     ],
 )
 def test_the_impossible_is_refused_despite_a_right_checksum(path, value):

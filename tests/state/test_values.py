@@ -281,3 +281,29 @@ def test_a_failing_decode_function_is_not_taken_for_damage(tmp_path, registry):
         distckpt.register_type(Colour, str, Colour)
         with pytest.raises(distckpt.StateMismatchError, match=r"decode function of .*Colour"):
             manager.peek("config")
+
+
+@pytest.mark.parametrize("pair", [lambda x: [x, x], lambda x: (x, x), lambda x: {"a": x, "b": x}, lambda x: [x] * 99])
+def test_a_value_that_mentions_another_again_at_every_level_is_refused(tmp_path, pair):
+    save(tmp_path, {"shared": {"few": pair(pair([1]))}})
+    assert read(tmp_path, "shared") == {"few": pair(pair([1]))}
+    value = [1]
+    for _ in range(40):
+        value = pair(value)
+    for state in ({"shared": {"many": value}}, {"shared": Holder(value)}):
+        for call in (resume, save):
+            with pytest.raises(distckpt.CheckpointError, match="is mentioned so often"):
+                call(tmp_path, state)
+
+
+def test_long_lists_of_scalars_keep_every_value_and_the_moment_of_the_save(tmp_path):
+    def make():
+        odd = [None, True, "text", 0.5, -0.0, float("nan"), float("inf"), 2**63 - 1, 2**63, -(2**63) - 1, 10**400]
+        lists = [[*[first] * 20, last] for first in (1, 1.5, "a") for last in odd]
+        return [*lists, *map(tuple, lists), *({str(key): item for key, item in enumerate(each)} for each in lists)]
+
+    values = make()
+    with distckpt.CheckpointManager(tmp_path, {"values": values}) as manager:
+        manager.save(1)
+        values[0].clear(), values[-1].clear()
+    assert_same(read(tmp_path, "values"), make())
