@@ -25,7 +25,7 @@ def export(
     entry: Entry = None,
     dtype: Dtype = None,
     max_shard_size: Annotated[str, Option(metavar="SIZE", help="The most that one file of a folder holds.")] = "5GB",
-    config: Annotated[str | None, Option(metavar="FILE", help="The model's config.json, to put in the folder.")] = None,
+    config: Annotated[str | None, Option(metavar="FILE", help="A config.json, in place of the run's own.")] = None,
     json: Json = False,
 ) -> None:
     """Write one entry's weights as Hugging Face safetensors, or as a .pth."""

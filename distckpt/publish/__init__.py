@@ -1,6 +1,7 @@
 """From a checkpoint to a released model: `export`, `publish` and `gather`."""
 
 from distckpt.publish.release import export, publish
+from distckpt.publish.tokenizer import keep_tokenizer
 from distckpt.publish.zoo import Gathered, Model, gather
 
-__all__ = ["Gathered", "Model", "export", "gather", "publish"]
+__all__ = ["Gathered", "Model", "export", "gather", "keep_tokenizer", "publish"]

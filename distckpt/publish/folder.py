@@ -44,11 +44,14 @@ def earlier_export(folder: Path) -> list[str]:
     return old
 
 
-def write_shards(stage: Path, shards: Shards) -> None:
+def write_shards(stage: Path, shards: Shards) -> list[str]:
+    """Returns the names of the files."""
     for name, shard in shards.items():
         write_safetensors(stage / name, shard)
-    if len(shards) > 1:
-        write_index(stage / INDEX, shards)
+    if len(shards) == 1:
+        return [*shards]
+    write_index(stage / INDEX, shards)
+    return [*shards, INDEX]
 
 
 def plan_switch(stage: Path, shards: Shards, old: list[str]) -> list[Rename]:

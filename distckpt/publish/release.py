@@ -1,7 +1,6 @@
 """Turn one entry of a checkpoint into files for other people."""
 
 import hashlib
-import json
 import os
 import re
 from collections.abc import Callable, Mapping, Sequence
@@ -11,9 +10,11 @@ from typing import Any
 import torch
 
 from distckpt.errors import CheckpointError
+from distckpt.publish.contents import CONFIG, Contents, add_model, read_config
 from distckpt.publish.folder import earlier_export, plan_switch, split, write_shards
 from distckpt.publish.output import Rename, in_the_way, install, local_path, require_room, staging
-from distckpt.publish.sources import Location, Step, read_state
+from distckpt.publish.sources import Location, Step, as_list, description_of, open_any, read_state, state_of
+from distckpt.publish.tokenizer import kept_tokenizer
 from distckpt.publish.writers import Weight, is_ours, total_size, write_pth, write_safetensors
 from distckpt.state.lazy import LazyTensor
 
@@ -36,12 +37,16 @@ def export(
     entry: str | None = None,
     dtype: torch.dtype | str | None = None,
     max_shard_size: int | str = "5GB",
-    config: Location | None = None,
+    config: Location | Mapping[str, Any] | None = None,
     progress: Progress | None = None,
 ) -> list[Path]:
     """Write one entry's weights as a Hugging Face folder, or as one file if `out` has a file's suffix.
 
-    Returns the files. An earlier export in the same place is replaced; other files are never touched.
+    A run of a transformers or PEFT model gives the folder that its `save_pretrained` would. `config`, a path or a
+    dict, takes the place of the run's own.
+
+    Returns the files that were written. An earlier export in the same place is replaced; other files are never
+    touched.
     """
     target, limit, dtype = local_path(out), _size(max_shard_size), parse_dtype(dtype)
     if target.suffix in WRITERS and not target.is_dir():
@@ -56,25 +61,38 @@ def export(
             install(stage, target.parent, [Rename(target.name, target.name)])
         return [target]
 
-    settings = None if config is None else _read_config(config, dtype)
-    old = earlier_export(target)
-    # A model that is not told to tie its weights looks for each under its own name.
-    tie = (settings or {}).get("tie_word_embeddings") is not False
-    weights = _weights(read_state(source, step, entry), dtype, progress, tie)
-    shards = split(weights, limit)
-    replace = []
-    with staging(target) as stage:
-        require_room(stage, total_size(weights))
-        if config is not None:
-            (stage / "config.json").write_text(json.dumps(settings, indent=2) + "\n")
-            if (target / "config.json").exists():
-                if not old and _read_config(target / "config.json", dtype) != settings:
-                    raise in_the_way(target / "config.json")
-                replace = ["config.json"]
-        write_shards(stage, shards)
-        files = sorted(target / path.name for path in stage.iterdir())
-        install(stage, target, plan_switch(stage, shards, old), replace=replace)
-    return files
+    settings = None if config is None else read_config(config, dtype)
+    opened, contents = open_any(source, step), Contents(target)
+    state = state_of(opened, entry)
+    add_model(contents, state, description_of(opened, entry, state), settings, dtype)
+    old = [] if contents.adapters else earlier_export(target)
+    if settings is not None:
+        contents.put_config(CONFIG, settings, ours=bool(old), dtype=dtype)
+    if opened.format == "distckpt":
+        contents.offer(kept_tokenizer(as_list(source)))
+    return _write_folder(contents, old, limit, dtype, progress)
+
+
+def _write_folder(
+    contents: Contents, old: list[str], limit: int, dtype: torch.dtype | None, progress: Progress | None
+) -> list[Path]:
+    with staging(contents.folder) as stage:
+        for name, data in contents.files.items():
+            (stage / name).parent.mkdir(parents=True, exist_ok=True)
+            (stage / name).write_bytes(data)
+        if contents.adapters:
+            for name, tensors in contents.adapters.items():
+                weights = _weights(tensors, dtype, progress)
+                require_room(stage, total_size(weights))
+                write_safetensors(stage / name, weights)
+            names, switch = [*contents.adapters], [Rename(name, name) for name in contents.adapters]
+        else:
+            weights = _weights(contents.state, dtype, progress)
+            require_room(stage, total_size(weights))
+            shards = split(weights, limit)
+            names, switch = write_shards(stage, shards), plan_switch(stage, shards, old)
+        install(stage, contents.folder, switch, replace=contents.replace)
+    return sorted(contents.folder / name for name in {*contents.files, *names})
 
 
 def publish(
@@ -137,7 +155,7 @@ def _size(size: int | str) -> int:
 
 
 def _weights(
-    state: Mapping[str, LazyTensor], dtype: torch.dtype | None, progress: Progress | None, tie: bool = True
+    state: Mapping[str, LazyTensor], dtype: torch.dtype | None, progress: Progress | None
 ) -> dict[str, Weight]:
     if not state:
         raise CheckpointError("there are no tensors to write: choose another entry")
@@ -149,25 +167,12 @@ def _weights(
         if progress:
             progress(done, total)
 
-    unique: dict[object, Weight] = {}
+    unique: dict[int, Weight] = {}
     weights = {}
     for name, tensor in state.items():
         # Floats of one byte are quantized values, which mean nothing without their scales.
         converts = tensor.dtype.is_floating_point and tensor.dtype.itemsize > 1
         weight = Weight(name, tensor, dtype if dtype and converts else tensor.dtype, advance)
-        weights[name] = unique.setdefault(id(tensor) if tie else name, weight)
+        weights[name] = unique.setdefault(id(tensor), weight)
     total = total_size(weights)
     return weights
-
-
-def _read_config(config: Location, dtype: torch.dtype | None) -> dict[str, Any]:
-    path = Path(config).expanduser()
-    try:
-        settings = json.loads((path / "config.json" if path.is_dir() else path).read_bytes())
-    except (OSError, ValueError) as error:
-        raise CheckpointError(f"cannot read {path} as a model's config.json: {error}") from error
-    if not isinstance(settings, dict):
-        raise CheckpointError(f"{path} is not a model's config.json: it holds no JSON object")
-    # transformers converts what it loads to the dtype that the config names.
-    stated = settings.keys() & {"dtype", "torch_dtype"} if dtype else set()
-    return settings | dict.fromkeys(stated, str(dtype).removeprefix("torch."))
