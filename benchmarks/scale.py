@@ -19,9 +19,10 @@ from typing import Any
 
 import torch
 
-from distckpt.cluster import Channel, Cluster
-from distckpt.cluster.join import connect
-from distckpt.cluster.watch import Watch
+from distckpt.comm import Cluster
+from distckpt.comm.channel import Channel
+from distckpt.comm.failure_detector import FailureDetector
+from distckpt.comm.join import connect
 from distckpt.format.geometry import Box, cell_box
 from distckpt.format.manifest import Commit, Manifest, Shard, dump_manifest, parse_manifest
 from distckpt.format.shard import BLOCK, blocks_in
@@ -135,7 +136,7 @@ def messages(world: int) -> dict[str, int]:
         send(channel, peer, buffer)
 
     def run(rank: int) -> None:
-        watch = Watch(rank, world, 600)
+        watch = FailureDetector(rank, world, 600)
         with Cluster(watch, connect(watch, store, "scale"), list(range(world))) as cluster:
             # The threads share their generators, so `own` is what gives every rank a file to write.
             state = {"weights": {str(index): torch.ones(64) for index in range(10)}, "own": torch.full((64,), rank)}

@@ -11,12 +11,12 @@ if TYPE_CHECKING:
     from distckpt.errors import PeerError as PeerError
     from distckpt.errors import Preempted as Preempted
     from distckpt.errors import StateMismatchError as StateMismatchError
-    from distckpt.format import CheckpointInfo as CheckpointInfo
-    from distckpt.format import list_checkpoints as list_checkpoints
     from distckpt.manager import CheckpointManager as CheckpointManager
     from distckpt.policy import Keep as Keep
     from distckpt.restore.checkpoint import Checkpoint as Checkpoint
     from distckpt.restore.checkpoint import open_checkpoint as open_checkpoint
+    from distckpt.run.catalog import CheckpointInfo as CheckpointInfo
+    from distckpt.run.catalog import list_checkpoints as list_checkpoints
     from distckpt.save.pending import PendingSave as PendingSave
     from distckpt.state.encode import register_type as register_type
     from distckpt.state.wrappers import PerRank as PerRank
@@ -36,8 +36,8 @@ _HOMES = {
     "PeerError": "errors",
     "Preempted": "errors",
     "StateMismatchError": "errors",
-    "CheckpointInfo": "format",
-    "list_checkpoints": "format",
+    "CheckpointInfo": "run.catalog",
+    "list_checkpoints": "run.catalog",
     "CheckpointManager": "manager",
     "Keep": "policy",
     "Checkpoint": "restore.checkpoint",

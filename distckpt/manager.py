@@ -10,14 +10,15 @@ from functools import partial
 from types import TracebackType
 from typing import TYPE_CHECKING, Any, Literal, TypeVar
 
-from distckpt.cluster import Cluster, Disks
+from distckpt.comm import Cluster
 from distckpt.errors import CheckpointError, CheckpointNotFoundError, InvalidArgumentError, PeerError
-from distckpt.format.catalog import Catalog, CheckpointInfo, Location, is_checkpoint
 from distckpt.policy import Keep
 from distckpt.restore.choose import Found, Step, check_step, step_number
 from distckpt.restore.load import look_at, peek_entry, restore
 from distckpt.restore.read import Shards
 from distckpt.restore.resume import find
+from distckpt.run.catalog import Catalog, CheckpointInfo, Location, is_checkpoint
+from distckpt.run.disks import Disks
 from distckpt.save import ending
 from distckpt.save.estimate import staged_bytes, staged_bytes_once_begun
 from distckpt.save.options import Options, seconds_of, start_saver
@@ -110,14 +111,14 @@ class CheckpointManager:
 
     def load(self, source: Location, *, step: int | Literal["best"] | None = None, skip: Iterable[str] = ()) -> int:
         """Load the state from another run, a `torch.save` file or a DCP folder, and return the step that it names."""
-        channel = self._saver.caller
+        group = self._saver.caller
         with self._call("load"):
             step, skip = self._agree_on(step, skip)
             with self._loading():
-                if not any(channel.agree(lambda: not is_fetched(source) and is_checkpoint(source))):
+                if not any(group.agree(lambda: not is_fetched(source) and is_checkpoint(source))):
                     return self._adopt(source, step, skip)
-                disks = Disks.discover(channel, channel.together(partial(open_storage, source)), None)
-                found, _ = find(channel, disks, None, step, None, partial(self._restore, skip, False))
+                disks = Disks.discover(group, group.together(partial(open_storage, source)), None)
+                found, _ = find(group, disks, None, step, None, partial(self._restore, skip, False))
         if not found.commit:
             raise CheckpointNotFoundError(f"{source} has no committed checkpoint")
         return found.commit.step
@@ -216,7 +217,7 @@ class CheckpointManager:
             raise PeerError(f"this manager cannot be used again: {self._spent}")
         if self._closed:
             raise CheckpointError("the manager is closed")
-        self._saver.caller.what = what if "(" in what else f"{what}()"
+        self._saver.caller.begin(what if "(" in what else f"{what}()")
         # A walk over many tensors makes enough short-lived objects to set off full collections, which free nothing
         # and take longer than the walk.
         collecting = gc.isenabled()
@@ -266,7 +267,7 @@ class CheckpointManager:
         if step is not None:
             raise CheckpointNotFoundError(f"{source} is not a distckpt run, so it has no step {step!r} to choose")
         changing = partial(setattr, self, "_undefined", True)
-        named = adopt(self._state, source, skip=skip, channel=self._saver.caller, before_change=changing)
+        named = adopt(self._state, source, skip=skip, group=self._saver.caller, before_change=changing)
         self._undefined = False
         return named
 

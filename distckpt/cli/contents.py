@@ -9,9 +9,9 @@ from distckpt.cli import display
 from distckpt.cli.options import Entry, Folders, Json, Metric, Mode, Sources, Step
 from distckpt.cli.view import View, step_number
 from distckpt.errors import CheckpointError
-from distckpt.format.catalog import CheckpointInfo
-from distckpt.format.folder import shard_name
 from distckpt.format.manifest import Commit
+from distckpt.run.catalog import CheckpointInfo
+from distckpt.run.folder import shard_name
 
 
 def list_(folders: Folders, json: Json = False) -> None:

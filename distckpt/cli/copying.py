@@ -11,10 +11,10 @@ from distckpt.cli import display
 from distckpt.cli.options import Folders, Json, Metric, Mode, Step
 from distckpt.cli.view import View, split_step_folder
 from distckpt.errors import CheckpointError, CorruptCheckpointError
-from distckpt.format.catalog import scan
-from distckpt.format.folder import MANIFEST, RunFolder, StepFolder, inside, shard_name, step_folder
 from distckpt.format.manifest import Commit, Manifest
 from distckpt.format.shard import read_shard
+from distckpt.run.catalog import scan
+from distckpt.run.folder import MANIFEST, RunFolder, StepFolder, inside, shard_name, step_folder
 from distckpt.storage import Storage, open_storage
 
 

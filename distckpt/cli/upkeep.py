@@ -11,10 +11,10 @@ from distckpt.cli import display
 from distckpt.cli.options import DryRun, Folders, Json, Metric, Mode, Step
 from distckpt.cli.view import View, split_step_folder
 from distckpt.errors import CheckpointError, CheckpointNotFoundError
-from distckpt.format.folder import Labels, RunFolder, step_folder
 from distckpt.format.manifest import Commit
 from distckpt.policy.line import Line
 from distckpt.policy.retention import unwanted
+from distckpt.run.folder import Labels, RunFolder, step_folder
 from distckpt.storage import open_storage
 
 

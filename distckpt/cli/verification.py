@@ -13,9 +13,9 @@ from distckpt.cli import display
 from distckpt.cli.options import Folders, Json, Metric, Mode, Step
 from distckpt.cli.view import View
 from distckpt.errors import CheckpointError, CheckpointNotFoundError, CorruptCheckpointError
-from distckpt.format.folder import LABELS, MANIFEST, inside, shard_name
 from distckpt.format.manifest import Commit, Manifest, Shard
 from distckpt.format.shard import BLOCK, CHUNK, SUM, blocks_in, checksums, parse_header, read_header
+from distckpt.run.folder import LABELS, MANIFEST, inside, shard_name
 from distckpt.storage import Storage, aligned_buffer
 
 _SPAN = 16 * CHUNK  # what one thread takes at a time, so that even a single shard keeps the disk's queue full

@@ -12,9 +12,9 @@ from distckpt import policy
 from distckpt.cli import display
 from distckpt.cli.options import Direction
 from distckpt.errors import CheckpointError, CheckpointNotFoundError, CorruptCheckpointError
-from distckpt.format.catalog import Catalog, open_storages, scan
-from distckpt.format.folder import MANIFEST, RunFolder, inside
 from distckpt.format.manifest import Commit, Manifest, parse_manifest
+from distckpt.run.catalog import Catalog, open_storages, scan
+from distckpt.run.folder import MANIFEST, RunFolder, inside
 from distckpt.storage import Storage
 
 

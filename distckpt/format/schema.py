@@ -63,6 +63,9 @@ def _parser(kind: Any) -> Callable[[Any], Any]:
     if origin is dict:
         item = _parser(arguments[1])
         return lambda value: {key: item(each) for key, each in _expect(dict, value).items()}
+    if origin is list:
+        item = _parser(arguments[0])
+        return lambda value: list(map(item, _expect(list, value)))
     if origin is tuple and arguments[-1] is ...:
         item = _parser(arguments[0])
         return lambda value: tuple(map(item, _expect(list, value)))

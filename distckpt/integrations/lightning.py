@@ -18,10 +18,10 @@ from lightning.pytorch.utilities.migration.utils import _pl_migrate_checkpoint
 
 from distckpt.data import ResumableLoader
 from distckpt.errors import InvalidArgumentError
-from distckpt.format.catalog import Location
 from distckpt.integrations import named_files
 from distckpt.integrations.lightning_exchange import send_to_rank_zero
 from distckpt.integrations.lightning_values import check_savable, from_entries, to_entries
+from distckpt.run.catalog import Location
 from distckpt.state.generators import Generator, global_generators
 
 __all__ = ["DistckptIO", "RandomState", "load_from_checkpoint"]

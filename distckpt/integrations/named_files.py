@@ -8,11 +8,11 @@ from concurrent.futures import Future, ThreadPoolExecutor, wait
 from contextlib import suppress
 from pathlib import Path
 
-from distckpt.cluster import Cluster
+from distckpt.comm import Cluster
 from distckpt.errors import CheckpointError, CheckpointNotFoundError, InvalidArgumentError
-from distckpt.format.catalog import Catalog, list_checkpoints
-from distckpt.format.folder import RunFolder
 from distckpt.restore.checkpoint import Checkpoint, open_checkpoint
+from distckpt.run.catalog import Catalog, list_checkpoints
+from distckpt.run.folder import RunFolder
 from distckpt.save.memory import Buffer
 from distckpt.save.options import Options, start_saver
 from distckpt.save.saver import Saver

@@ -3,8 +3,8 @@
 from dataclasses import dataclass, field
 
 from distckpt.errors import CheckpointError
-from distckpt.format.catalog import Catalog
 from distckpt.format.manifest import Commit
+from distckpt.run.catalog import Catalog
 
 
 @dataclass

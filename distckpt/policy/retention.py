@@ -3,11 +3,11 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
-from distckpt.format.catalog import Catalog, abandons
-from distckpt.format.folder import Labels
 from distckpt.format.manifest import Commit
 from distckpt.policy.keep import Keep, kept
 from distckpt.policy.line import Line
+from distckpt.run.catalog import Catalog, abandons
+from distckpt.run.folder import Labels
 
 
 def unwanted(catalog: Catalog, labels: Mapping[str, Labels], keep: Keep | None, line: Line) -> set[str]:

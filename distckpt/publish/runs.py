@@ -7,8 +7,8 @@ from dataclasses import dataclass, field
 from posixpath import basename, dirname, join
 
 from distckpt.errors import CheckpointError
-from distckpt.format.catalog import scan
 from distckpt.publish.openmmlab import read_history
+from distckpt.run.catalog import scan
 from distckpt.storage import Storage, open_storage
 
 INFO = "model_info.json"

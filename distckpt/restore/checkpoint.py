@@ -7,14 +7,15 @@ from typing import Any
 
 import torch
 
-from distckpt.cluster import Channel, Cluster, Disks
+from distckpt.comm import Cluster, Group
 from distckpt.errors import CheckpointNotFoundError, CorruptCheckpointError
-from distckpt.format.catalog import Catalog, CheckpointInfo, Location, open_storages
 from distckpt.format.manifest import ITEM_SIZES
 from distckpt.format.shard import read_shard
 from distckpt.restore.choose import LISTINGS, Found, Step, candidates, check_step, fetch_manifest
 from distckpt.restore.load import read_value
 from distckpt.restore.read import Shards
+from distckpt.run.catalog import Catalog, CheckpointInfo, Location, open_storages
+from distckpt.run.disks import Disks
 from distckpt.state.decode import decode, nodes_in
 from distckpt.state.encode import Node
 from distckpt.state.lazy import LazyTensor
@@ -46,7 +47,7 @@ class Checkpoint:
         def stand_in(node: Node) -> LazyTensor:
             return self._lazy.setdefault(node[1], _Stored(self, node))
 
-        return self._shards.channel.together(lambda: decode(tree, self._read, stand_in))
+        return self._shards.group.together(lambda: decode(tree, self._read, stand_in))
 
     def verify(self) -> None:
         """Check every byte of every copy. Raises CorruptCheckpointError, naming each damaged or missing file."""
@@ -96,20 +97,20 @@ class _Stored(LazyTensor):
 
 def open_checkpoint(directory: Location | Sequence[Location], step: Step = None) -> Checkpoint:
     """Open a step folder, or a step of a run folder or of several nodes' folders: by default what would be resumed."""
-    disks, channel = Disks.local(open_storages(directory)), Cluster.alone().channel("caller")
-    catalog, step = disks.survey(channel), check_step(step)
+    disks, group = Disks.local(open_storages(directory)), Cluster.alone().caller
+    catalog, step = disks.survey(group), check_step(step)
     for _ in range(LISTINGS):
         try:
-            return _open(channel, disks, catalog, step)
+            return _open(group, disks, catalog, step)
         except (CorruptCheckpointError, CheckpointNotFoundError):
             # A live job may have replaced one checkpoint by another while they were listed.
-            before, catalog = catalog, disks.survey(channel)
+            before, catalog = catalog, disks.survey(group)
             if catalog.listings == before.listings:
                 raise
-    return _open(channel, disks, catalog, step)
+    return _open(group, disks, catalog, step)
 
 
-def _open(channel: Channel, disks: Disks, catalog: Catalog, step: Step) -> Checkpoint:
+def _open(group: Group, disks: Disks, catalog: Catalog, step: Step) -> Checkpoint:
     where = ", ".join(place.url for place in disks.places)
     commits = candidates(catalog, step, None, where)
     if not commits:
@@ -125,6 +126,6 @@ def _open(channel: Channel, disks: Disks, catalog: Catalog, step: Step) -> Check
         logging.getLogger("distckpt").warning("Opening step %d: %s", commit.step, reason)
     info = Found[None](catalog, commit).info(disks)
     assert info
-    shards = Shards(channel, disks, catalog, fetch_manifest(channel, disks, catalog, commit)[0])
+    shards = Shards(group, disks, catalog, fetch_manifest(group, disks, catalog, commit)[0])
     folders = (listing.get(catalog.folders[commit.id]) for listing in catalog.listings)
     return Checkpoint(shards, info, [folder.problem for folder in folders if folder and folder.problem])

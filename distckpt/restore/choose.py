@@ -9,13 +9,14 @@ from dataclasses import dataclass, field
 from functools import partial
 from typing import Any, Generic, Literal, TypeVar
 
-from distckpt.cluster import Channel, Disks
-from distckpt.cluster.ranks import lowest
+from distckpt.comm import Group
+from distckpt.comm.ranks import lowest
 from distckpt.errors import CheckpointError, CheckpointNotFoundError, CorruptCheckpointError, InvalidArgumentError
-from distckpt.format.catalog import Catalog, CheckpointInfo
 from distckpt.format.manifest import Commit, Manifest, parse_manifest
 from distckpt.policy import best
 from distckpt.restore.read import Shards
+from distckpt.run.catalog import Catalog, CheckpointInfo
+from distckpt.run.disks import Disks
 
 T = TypeVar("T")
 Step = int | Literal["best"] | None
@@ -53,7 +54,7 @@ def candidates(catalog: Catalog, step: Step, ranked_by: tuple[str, str] | None, 
     return [catalog.commits[index] for index in ranking]
 
 
-def fetch_manifest(channel: Channel, disks: Disks, catalog: Catalog, commit: Commit) -> tuple[Manifest, bytes]:
+def fetch_manifest(group: Group, disks: Disks, catalog: Catalog, commit: Commit) -> tuple[Manifest, bytes]:
     """Collective. One holder reads it for all."""
     folder, failure = catalog.folders[commit.id], None
     for place in catalog.manifest_holders(commit):
@@ -61,16 +62,16 @@ def fetch_manifest(channel: Channel, disks: Disks, catalog: Catalog, commit: Com
 
         def read(place: int = place, root: int = root, raw: bytearray = raw) -> int:
             try:
-                if channel.rank == root:
-                    raw += channel.guarded(partial(disks.mine[place].read_manifest, folder))
+                if group.rank == root:
+                    raw += group.with_timeout(partial(disks.mine[place].read_manifest, folder))
             except FileNotFoundError:
                 raise CorruptCheckpointError(f"the manifest in {folder} has vanished") from None
             return len(raw)
 
         try:
-            raw += bytes(channel.agree(read)[root] - len(raw))
-            channel.broadcast(memoryview(raw), root)
-            return channel.together(partial(_parse, bytes(raw), commit, folder)), bytes(raw)
+            raw += bytes(group.agree(read)[root] - len(raw))
+            group.broadcast(memoryview(raw), root)
+            return group.together(partial(_parse, bytes(raw), commit, folder)), bytes(raw)
         except CorruptCheckpointError as error:
             failure = error
     raise failure or CorruptCheckpointError(f"no disk has the manifest of {folder}")
@@ -103,15 +104,15 @@ class Found(Generic[T]):
 
 
 def first_usable(
-    channel: Channel, disks: Disks, choose: Callable[[Catalog], Sequence[Commit]], use: Callable[[Shards], T]
+    group: Group, disks: Disks, choose: Callable[[Catalog], Sequence[Commit]], use: Callable[[Shards], T]
 ) -> Found[T]:
     """Collective. Call `use` on one candidate after another, for as long as it raises CorruptCheckpointError."""
-    catalog, reasons = disks.survey(channel), list[str]()
+    catalog, reasons = disks.survey(group), list[str]()
     for _ in range(LISTINGS):
         found: Found[T] = Found(catalog)
         for commit in choose(catalog):
             try:
-                shards = Shards(channel, disks, catalog, fetch_manifest(channel, disks, catalog, commit)[0])
+                shards = Shards(group, disks, catalog, fetch_manifest(group, disks, catalog, commit)[0])
                 if absent := [number for number, holders in enumerate(shards.holders) if not holders]:
                     raise CorruptCheckpointError(shards.missing(absent))
                 found.result, found.commit, found.damaged = use(shards), commit, shards.damaged
@@ -121,14 +122,14 @@ def first_usable(
                 found.lost[commit.id] = f"step {commit.step}: {error}"
                 reasons = list(found.lost.values())
             # Disks are not listed at one instant: a manifest may have been seen without its newest shards.
-            catalog = disks.survey(channel)
+            catalog = disks.survey(group)
             if catalog.folders != found.catalog.folders or catalog.holders(commit) != found.catalog.holders(commit):
                 break
         else:
             # Between two listings a live job may commit one step and remove another, so that neither is seen.
             if not found.lost and catalog.uncommitted:
                 time.sleep(0.05)
-                catalog = disks.survey(channel)
+                catalog = disks.survey(group)
             if catalog.folders == found.catalog.folders and catalog.uncommitted == found.catalog.uncommitted:
                 if reasons := [*reasons, *catalog.problems]:
                     raise CorruptCheckpointError(

@@ -4,34 +4,33 @@ import logging
 from collections.abc import Collection, Iterable
 from functools import partial
 
-from distckpt.cluster import Channel, Disks
-from distckpt.cluster.copies import Copy, Original, exchange, plan_copies
-from distckpt.cluster.ranks import lowest, members
+from distckpt.comm import Group
+from distckpt.comm.ranks import lowest, members
 from distckpt.errors import CheckpointError, PeerError
-from distckpt.format.catalog import Catalog
-from distckpt.format.folder import MANIFEST, StepFolder, inside, shard_name
 from distckpt.format.manifest import Commit, Shard
 from distckpt.format.shard import read_shard
 from distckpt.restore.choose import fetch_manifest
+from distckpt.run.catalog import Catalog
+from distckpt.run.copies import Copy, Original, exchange, plan_copies
+from distckpt.run.disks import Disks
+from distckpt.run.folder import MANIFEST, StepFolder, inside, shard_name
 
 log = logging.getLogger("distckpt")
 Damage = Collection[tuple[int, int]]  # (shard, place)
 
 
-def heal(channel: Channel, disks: Disks, catalog: Catalog, commit: Commit, copies: int, damaged: Damage = ()) -> None:
+def heal(group: Group, disks: Disks, catalog: Catalog, commit: Commit, copies: int, damaged: Damage = ()) -> None:
     """Collective. A repair that fails is only warned about: the checkpoint is no worse for it."""
-    channel.what = "the repair of a checkpoint"
+    group.begin("the repair of a checkpoint")
     try:
-        _heal_commit(channel, disks, catalog, commit, copies, damaged)
+        _heal_commit(group, disks, catalog, commit, copies, damaged)
     except PeerError:
         raise
     except CheckpointError as error:
         log.warning("Could not make the missing copies of step %d: %s", commit.step, error)
 
 
-def _heal_commit(
-    channel: Channel, disks: Disks, catalog: Catalog, commit: Commit, copies: int, damaged: Damage
-) -> None:
+def _heal_commit(group: Group, disks: Disks, catalog: Catalog, commit: Commit, copies: int, damaged: Damage) -> None:
     places, folder = disks.places, catalog.folders[commit.id]
     if not (listed := catalog.manifest_holders(commit)):
         return
@@ -52,7 +51,7 @@ def _heal_commit(
     if not all(good) or (enough and not bare and not spoilt):
         return
 
-    manifest, raw = fetch_manifest(channel, disks, catalog, commit)
+    manifest, raw = fetch_manifest(group, disks, catalog, commit)
     senders = [
         _one_of(members(places[holders[number % len(holders)]].ranks), number) for number, holders in enumerate(good)
     ]
@@ -77,9 +76,9 @@ def _heal_commit(
             if catalog.labels[commit.id].revision > 0:
                 disks.folder.write_labels(folder, catalog.labels[commit.id])
 
-    channel.agree(lambda: exchange(channel, plan, source, storage, name))
-    channel.agree(publish)
-    if channel.rank == 0:
+    group.agree(lambda: exchange(group, plan, source, storage, name))
+    group.agree(publish)
+    if group.rank == 0:
         log.info("Repaired step %d: copied %d shards and %d manifests", commit.step, len(plan), len(bare))
 
 

@@ -4,8 +4,8 @@ import logging
 from collections.abc import Callable, Collection, Mapping
 from typing import Any
 
-from distckpt.cluster import Channel
-from distckpt.cluster.ranks import Ranks, describe
+from distckpt.comm import Group
+from distckpt.comm.ranks import Ranks, describe
 from distckpt.errors import CorruptCheckpointError, StateMismatchError
 from distckpt.format.manifest import Manifest, parse_own_trees
 from distckpt.format.shard import blocks_in
@@ -27,7 +27,7 @@ SHOWN = 30  # mismatches in one error
 
 def fill(shards: Shards, targets: Targets, on_start: Callable[[], None] = lambda: None) -> None:
     """Collective. Read the bytes of all targets."""
-    scatter = shards.channel.together(lambda: Scatter(shards.manifest, targets.all))
+    scatter = shards.group.together(lambda: Scatter(shards.manifest, targets.all))
     on_start()
     shards.read(scatter.needs(), scatter)
 
@@ -52,25 +52,25 @@ def trees_for(shards: Shards, rank: int | None, entries: Collection[str]) -> dic
         return manifest.entries | {name: overlay(tree, manifest.entries[name]) for name, tree in own.items()}
 
     shards.read([{number: [(0, blocks_in(len(text)))] for number in numbers}], collect)
-    return shards.channel.together(parse)
+    return shards.group.together(parse)
 
 
-def own_rank(manifest: Manifest, channel: Channel) -> int | None:
-    return channel.rank if manifest.commit.world_size == channel.world else None
+def own_rank(manifest: Manifest, group: Group) -> int | None:
+    return group.rank if manifest.commit.world_size == group.world else None
 
 
 def read_value(shards: Shards, node: Node, rank: int | None) -> Any:
     """Collective. A tree as ordinary values, with whole tensors on the CPU."""
     targets = Targets(shards.manifest, rank, None)
-    build = shards.channel.together(lambda: targets.value(node))
+    build = shards.group.together(lambda: targets.value(node))
     fill(shards, targets)
-    return shards.channel.together(build)
+    return shards.group.together(build)
 
 
 def peek_entry(shards: Shards, entry: str, default: object) -> Any:
     if entry not in shards.manifest.entries:
         return default
-    rank = own_rank(shards.manifest, shards.channel)
+    rank = own_rank(shards.manifest, shards.group)
     return read_value(shards, trees_for(shards, rank, [entry])[entry], rank)
 
 
@@ -85,16 +85,16 @@ def restore(
     shards: Shards, state: Mapping[str, object], skip: Collection[str], resuming: bool, on_start: Callable[[], None]
 ) -> None:
     """Collective. `on_start` is called when everything is known to fit, just before the state begins to change."""
-    channel, manifest = shards.channel, shards.manifest
-    rank = own_rank(manifest, channel)
-    live = channel.together(lambda: look_at(state, resuming))
+    group, manifest = shards.group, shards.manifest
+    rank = own_rank(manifest, group)
+    live = group.together(lambda: look_at(state, resuming))
     trees = trees_for(shards, rank, [name for name in live.entries if name not in skip])
     fit = Fit(Targets(manifest, rank, live.device), resuming)
     steps: list[Finish] = []
     with_problems: list[str] = []
 
     def bind() -> list[Any]:
-        binding = Binding(fit, live, channel.rank)
+        binding = Binding(fit, live, group.rank)
         binding.protect([name for name in live.entries if name in skip])
         for name, obj in live.entries.items():
             before = len(fit.problems)
@@ -116,18 +116,18 @@ def restore(
             step()
         return list(dict.fromkeys(fit.notes))
 
-    findings = channel.agree_on_parts(bind)
-    _raise_mismatches(findings, manifest, channel)
+    findings = group.agree_on_parts(bind)
+    _raise_mismatches(findings, manifest, group)
     known = {name for part, _ in findings if part[0] == "state" for name in part[1]} | set(live.entries)
     fill(shards, fit.targets, on_start)
-    notes = channel.agree_on_parts(finish)
-    if channel.rank == 0:
+    notes = group.agree_on_parts(finish)
+    if group.rank == 0:
         _log_notes([note for note, _ in notes], manifest, known, skip, rank)
 
 
-def _raise_mismatches(findings: list[tuple[Any, Ranks]], manifest: Manifest, channel: Channel) -> None:
+def _raise_mismatches(findings: list[tuple[Any, Ranks]], manifest: Manifest, group: Group) -> None:
     problems = [
-        part[1] if ranks == channel.everyone else f"{part[1]} ({describe(ranks)})"
+        part[1] if ranks == group.everyone else f"{part[1]} ({describe(ranks)})"
         for part, ranks in findings
         if part[0] == "problem"
     ]

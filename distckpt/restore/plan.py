@@ -6,7 +6,7 @@ from itertools import count, zip_longest
 from math import prod
 from typing import NamedTuple
 
-from distckpt.cluster.ranks import Ranks, has, members
+from distckpt.comm.ranks import Ranks, has, members
 from distckpt.format.geometry import Box, Shape, cell_box, cell_count, cells_touching
 from distckpt.format.manifest import ITEM_SIZES, Manifest
 from distckpt.format.shard import BLOCK, CHUNK, blocks_in

@@ -10,14 +10,15 @@ from functools import partial, reduce
 from operator import or_
 
 from distckpt.background import Workers
-from distckpt.cluster import Channel, Disks
-from distckpt.cluster.ranks import Ranks, has, members
+from distckpt.comm import Group
+from distckpt.comm.ranks import Ranks, has, members
 from distckpt.errors import CheckpointError, CorruptCheckpointError, UnreachableError
-from distckpt.format.catalog import Catalog
-from distckpt.format.folder import shard_name
 from distckpt.format.manifest import Manifest
 from distckpt.format.shard import BLOCK, SUM, checksums, parse_header, read_header
 from distckpt.restore.plan import Needs, Transfer, own_reads, plan_transfers, united
+from distckpt.run.catalog import Catalog
+from distckpt.run.disks import Disks
+from distckpt.run.folder import shard_name
 from distckpt.storage import Reader, aligned_buffer
 
 THREADS = 4
@@ -30,8 +31,8 @@ Sink = Callable[[int, int, memoryview], None]  # shard, offset in its data, chec
 class Shards:
     """The shards of one checkpoint, wherever they are."""
 
-    def __init__(self, channel: Channel, disks: Disks, catalog: Catalog, manifest: Manifest) -> None:
-        self.channel, self.disks, self.manifest = channel, disks, manifest
+    def __init__(self, group: Group, disks: Disks, catalog: Catalog, manifest: Manifest) -> None:
+        self.group, self.disks, self.manifest = group, disks, manifest
         self.holders = catalog.holders(manifest.commit)
         self.present = catalog.holders(manifest.commit, any_size=True)
         self.damaged: dict[tuple[int, int], str] = {}  # (shard, place) -> what is wrong; the same on every rank
@@ -50,7 +51,7 @@ class Shards:
         while True:
             with _Pass(self, sources, sink) as this:
                 this.run(needs)
-            reports = [report for report, _ in self.channel.agree_on_parts(this.report)]
+            reports = [report for report, _ in self.group.agree_on_parts(this.report)]
             self.damaged |= {(shard, place): why for kind, shard, place, why in reports if kind == "damaged"}
             unreached |= {shard: why for kind, shard, _, why in reports if kind == "unreached"}
             lacking = sorted({shard for kind, shard, _, _ in reports if kind == "lacking"})
@@ -90,7 +91,7 @@ class _Pass:
     """One attempt at every needed block. It never stops short, since other ranks wait for what it is to send."""
 
     def __init__(self, shards: Shards, sources: list[list[int]], sink: Sink) -> None:
-        self.shards, self.channel, self.sink = shards, shards.channel, sink
+        self.shards, self.group, self.sink = shards, shards.group, sink
         self.missing: Needs = {}
         self._places = places = shards.disks.places
         self._mine: list[int | None] = [
@@ -127,10 +128,10 @@ class _Pass:
         near = {
             shard
             for shard, place in enumerate(self._mine)
-            if place is not None and not self._places[place].shared and self._holders[shard] == self.channel.everyone
+            if place is not None and not self._places[place].shared and self._holders[shard] == self.group.everyone
         }
         far = [{shard: spans for shard, spans in part.items() if shard not in near} for part in needs]
-        pooled = self.channel.agree_on_parts(lambda: [sorted(part.items()) for part in far if part])
+        pooled = self.group.agree_on_parts(lambda: [sorted(part.items()) for part in far if part])
         own: Needs = {}
         for part in needs:
             own |= {shard: united([*own.get(shard, ()), *spans]) for shard, spans in part.items() if shard in near}
@@ -143,7 +144,7 @@ class _Pass:
             if not self._holders[shard]:
                 self.missing[shard] = spans
         wants = [({shard: spans for shard, spans in part if self._holders[shard]}, ranks) for part, ranks in pooled]
-        shared, alone = plan_transfers(wants, self._holders, self.channel.rank), own_reads(own, self.channel.rank)
+        shared, alone = plan_transfers(wants, self._holders, self.group.rank), own_reads(own, self.group.rank)
         self._blocks = max((transfer.stop - transfer.start for transfer in (*shared, *alone)), default=0)
         self._exchange(shared)
         for transfer in alone:
@@ -157,7 +158,7 @@ class _Pass:
         return [*faults, *(("lacking", shard, 0, "") for shard in self.missing)]
 
     def _exchange(self, transfers: list[Transfer]) -> None:
-        rank = self.channel.rank
+        rank = self.group.rank
         to_read = (transfer for transfer in transfers if transfer.reader == rank)
         ahead: deque[tuple[Future[None], memoryview]] = deque()
         for transfer in transfers:
@@ -166,11 +167,11 @@ class _Pass:
                 ahead.append((self._workers.submit(partial(self._read, upcoming, buffer)), buffer))
             if transfer.reader == rank:
                 future, buffer = ahead.popleft()
-                self.channel.watch.result(future, self.channel.name, self.channel.what)
+                self.group.wait(future)
             else:
                 buffer = self._buffer()
             if transfer.receivers != 1 << transfer.reader:
-                self.channel.broadcast(self._message(transfer, buffer), transfer.reader, members(transfer.receivers))
+                self.group.broadcast(self._message(transfer, buffer), transfer.reader, members(transfer.receivers))
             if has(transfer.receivers, rank):
                 self._submit(partial(self._deliver, transfer, checked=transfer.reader == rank), buffer)
             else:
@@ -186,7 +187,7 @@ class _Pass:
     def _drain(self, leave: int) -> None:
         while len(self._busy) > leave or (self._busy and self._busy[0][0].done()):
             future, buffer = self._busy.popleft()
-            self.channel.watch.result(future, self.channel.name, self.channel.what)
+            self.group.wait(future)
             self._free.append(buffer)
 
     def _size(self, transfer: Transfer) -> int:
@@ -219,7 +220,7 @@ class _Pass:
             kind = "damaged" if _is_damage(error, self._places[place].shared) else "unreached"
             self._faults[shard, place] = kind, str(error) if path in str(error) else f"cannot read {path}: {error}"
             self._given_up.add(shard)
-        self.channel.watch.tick()
+        self.group.report_progress()
 
     def _deliver(self, transfer: Transfer, buffer: memoryview, *, checked: bool) -> None:
         size, message = self._size(transfer), self._message(transfer, buffer)

@@ -7,19 +7,20 @@ from functools import partial
 from typing import TypeVar
 
 from distckpt.background import spawn
-from distckpt.cluster import Channel, Disks
+from distckpt.comm import Group
 from distckpt.errors import CheckpointNotFoundError, CorruptCheckpointError, UnreachableError
-from distckpt.format.catalog import Catalog
 from distckpt.format.manifest import Commit
 from distckpt.restore.choose import Found, Step, candidates, first_usable
 from distckpt.restore.read import Shards
+from distckpt.run.catalog import Catalog
+from distckpt.run.disks import Disks
 
 T = TypeVar("T")
 log = logging.getLogger("distckpt")
 
 
 def find(
-    channel: Channel,
+    group: Group,
     disks: Disks,
     mirror: Disks | None,
     step: Step,
@@ -32,13 +33,13 @@ def find(
         return candidates(catalog, step, ranked_by, disks.folder.storage.url)
 
     if not mirror:
-        return first_usable(channel, disks, choose, use), disks
+        return first_usable(group, disks, choose, use), disks
     try:
-        channel.agree(partial(_reach, channel, mirror))
-        return first_usable(channel, disks + mirror, choose, use), disks + mirror
+        group.agree(partial(_reach, group, mirror))
+        return first_usable(group, disks + mirror, choose, use), disks + mirror
     except UnreachableError as error:
         try:
-            found = first_usable(channel, disks, choose, use)
+            found = first_usable(group, disks, choose, use)
         except (CorruptCheckpointError, CheckpointNotFoundError) as local:
             raise UnreachableError(f"the mirror may have what the disks lack, but {error}\n{local}") from error
         if not found.commit:
@@ -47,11 +48,11 @@ def find(
         return found, disks
 
 
-def _reach(channel: Channel, mirror: Disks) -> None:
+def _reach(group: Group, mirror: Disks) -> None:
     """Gives up before the other ranks would take this one for frozen."""
     storage = mirror.folder.storage
-    if channel.rank == 0:
+    if group.rank == 0:
         listing = spawn(storage.list)
-        failure = listing.exception() if wait([listing], channel.watch.timeout / 2).done else "no answer"
+        failure = listing.exception() if wait([listing], group.channel.detector.timeout / 2).done else "no answer"
         if failure:
             raise UnreachableError(f"cannot list {storage.url}: {failure}")

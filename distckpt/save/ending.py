@@ -52,7 +52,7 @@ def wind_down(saver: Saver, *, retry_mirror: bool = False) -> CheckpointError | 
         saver.await_writer()
         try:
             record = partial(saver.upkeep.record_alone, merged(*saver.scores.recorded))
-            saver.cluster.watch.result(saver.thread.submit(record), "writer", "the recording of metrics")
+            saver.cluster.detector.result(saver.thread.submit(record), "writer", "the recording of metrics")
         finally:
             saver.raise_failure()
         if mirror := saver.mirror:

@@ -1,4 +1,4 @@
-"""Upload committed checkpoints to a slower, safer second home, on a thread and a channel of their own."""
+"""Upload committed checkpoints to a slower, safer second home, on a thread and a group of their own."""
 
 import logging
 import time
@@ -7,17 +7,18 @@ from concurrent.futures import Future
 from functools import partial
 
 from distckpt.background import Workers
-from distckpt.cluster import Channel, Disks
-from distckpt.cluster.ranks import members
+from distckpt.comm import Group
+from distckpt.comm.ranks import members
 from distckpt.errors import CheckpointError, CorruptCheckpointError, PeerError
-from distckpt.format.catalog import Catalog
-from distckpt.format.folder import MANIFEST, RunFolder, inside, shard_name
 from distckpt.format.manifest import Commit, Shard
 from distckpt.format.shard import read_shard
 from distckpt.policy import Keep, protected
 from distckpt.policy.line import Line
 from distckpt.policy.retention import unwanted
 from distckpt.restore.choose import fetch_manifest
+from distckpt.run.catalog import Catalog
+from distckpt.run.disks import Disks
+from distckpt.run.folder import MANIFEST, RunFolder, inside, shard_name
 from distckpt.save.tidy import Holds, relabel, tidy
 
 log = logging.getLogger("distckpt")
@@ -27,19 +28,17 @@ UPLOAD_THREADS = 2
 class Mirror:
     """Works in rounds. Each looks at both homes and closes the gap, so a round that failed needs no memory."""
 
-    def __init__(
-        self, channel: Channel, local: Disks, remote: Disks, keep: Keep | None, line: Line, holds: Holds
-    ) -> None:
+    def __init__(self, group: Group, local: Disks, remote: Disks, keep: Keep | None, line: Line, holds: Holds) -> None:
         self.remote = remote
         self.seconds: float | None = None  # of the last upload
-        self._channel, self._keep, self._line, self._holds = channel, keep, line, holds
+        self._group, self._keep, self._line, self._holds = group, keep, line, holds
         self._local = Disks(
             local.places, {i: RunFolder(folder.storage) for i, folder in local.mine.items()}, local.rank
         )
         self._thread, self._uploads = Workers("mirror"), Workers("upload", UPLOAD_THREADS)
         self._asked = 0
         self._trouble: type[CheckpointError] | None = None  # each kind is warned about once, not at every save
-        channel.what = "the upload to the mirror"
+        group.begin("the upload to the mirror")
 
     @property
     def last_round(self) -> "Future[None]":
@@ -59,7 +58,7 @@ class Mirror:
         self._uploads.close()
 
     def _round(self, number: int) -> None:
-        if all(self._channel.gather(number < self._asked)):
+        if all(self._group.gather(number < self._asked)):
             return  # a later round will see everything that this one would
         try:
             self._close_gap()
@@ -68,7 +67,7 @@ class Mirror:
             raise
         except CheckpointError as error:
             message = f"the mirror {self.remote.folder.storage.url} is behind: {error}"
-            if type(error) is not self._trouble and self._channel.rank == 0:
+            if type(error) is not self._trouble and self._group.rank == 0:
                 log.warning("Training goes on, but %s", message)
             self._trouble = type(error)
             raise CheckpointError(message) from error
@@ -76,15 +75,15 @@ class Mirror:
             self._holds.hold(None)
 
     def _close_gap(self) -> None:
-        channel, line = self._channel, self._line
+        group, line = self._group, self._line
         head = line.head
         # A job that has only resumed may be an evaluator. The files in both homes may then be a live job's.
-        owner = all(channel.gather(line.has_saved))
-        remote, local = self.remote.survey(channel), self._local.survey(channel)
+        owner = all(group.gather(line.has_saved))
+        remote, local = self.remote.survey(group), self._local.survey(group)
         both = Catalog([*local.listings, *remote.listings])
-        if not owner and any(channel.gather(any(commit.id not in line.known for commit in both.all_commits))):
+        if not owner and any(group.gather(any(commit.id not in line.known for commit in both.all_commits))):
             return
-        channel.agree(lambda: line.check(remote, self.remote.folder.storage.url, mirror=True))
+        group.agree(lambda: line.check(remote, self.remote.folder.storage.url, mirror=True))
         ours = [commit for commit in both.commits if commit.run == line.run and commit.id not in line.lost]
         due = [ours[index] for index in sorted({*protected(self._keep, ours), len(ours) - 1}, reverse=True) if ours]
         failure = None
@@ -94,27 +93,27 @@ class Mirror:
                     self._upload(commit, local, remote)
                 except CorruptCheckpointError as error:
                     failure = error  # the others can still go up
-        remote = self.remote.survey(channel)
+        remote = self.remote.survey(group)
         labels = remote.labels | relabel(Catalog([*local.listings, *remote.listings]), line.run, None, {})
         doomed = unwanted(remote, labels, self._keep, line) if owner else set()
-        tidy(channel, self.remote, remote, labels, doomed, leftovers=owner)
+        tidy(group, self.remote, remote, labels, doomed, leftovers=owner)
         if failure:
             raise failure
         # Unless there is a later commit, which has a round of its own, nothing excuses the lack of the newest.
         newest = head and head is line.head and all(commit.sequence <= head.sequence for commit in ours)
         lacking = bool(owner and head and newest and not _has_whole(remote, head))
-        if all(channel.gather(lacking)) and head:
+        if all(group.gather(lacking)) and head:
             raise CorruptCheckpointError(f"files of step {head.step} are damaged, or have vanished from the disks")
 
     def _upload(self, commit: Commit, local: Catalog, remote: Catalog) -> None:
-        channel, began = self._channel, time.monotonic()
+        group, began = self._group, time.monotonic()
         holders, folder = local.holders(commit), local.folders[commit.id]
-        if not all(channel.gather(self._holds.hold(commit.id))):
+        if not all(group.gather(self._holds.hold(commit.id))):
             return  # retention took it, so a newer one is on its way
         if not all(holders):
             return  # retention is taking it, or its files are on a node that is away
         try:
-            manifest, raw = fetch_manifest(channel, self._local, local, commit)
+            manifest, raw = fetch_manifest(group, self._local, local, commit)
         except CorruptCheckpointError:
             return  # retention took it, or its step was saved again
         there = remote.listings[0].get(folder)
@@ -123,20 +122,18 @@ class Mirror:
         faults: dict[int, str] = {}
         for attempt in range(max(map(len, holders))):  # a damaged copy is never uploaded: the next one is
             mine = [
-                n
-                for n in sorted(left)
-                if self._uploader(holders[n][(n + attempt) % len(holders[n])], n) == channel.rank
+                n for n in sorted(left) if self._uploader(holders[n][(n + attempt) % len(holders[n])], n) == group.rank
             ]
             jobs = {
                 n: self._uploads.submit(partial(self._send, shard_name(folder, commit.id, n), manifest.shards[n]))
                 for n in mine
             }
-            faults = dict(part for part, _ in channel.agree_on_parts(partial(_faults, jobs)))
+            faults = dict(part for part, _ in group.agree_on_parts(partial(_faults, jobs)))
             left = set(faults)
         if faults:
             raise CorruptCheckpointError("; ".join(faults.values()))
-        channel.agree(
-            lambda: self.remote.folder.storage.write(inside(folder, MANIFEST), [raw]) if channel.rank == 0 else None
+        group.agree(
+            lambda: self.remote.folder.storage.write(inside(folder, MANIFEST), [raw]) if group.rank == 0 else None
         )
         self.seconds = time.monotonic() - began
 
@@ -148,7 +145,7 @@ class Mirror:
         def parts() -> Iterator[memoryview]:
             for part in read_shard(self._local.folder.storage, name, shard):
                 yield part
-                self._channel.watch.tick()
+                self._group.report_progress()
 
         self.remote.folder.storage.write(name, parts())
 

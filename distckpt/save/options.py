@@ -7,11 +7,12 @@ from dataclasses import dataclass
 from datetime import timedelta
 from typing import Literal
 
-from distckpt.cluster import Cluster, Disks
+from distckpt.comm import Cluster
 from distckpt.errors import InvalidArgumentError, UnreachableError
-from distckpt.format.catalog import Location
 from distckpt.policy import Keep, Schedule
 from distckpt.policy.keep import positive_int
+from distckpt.run.catalog import Location
+from distckpt.run.disks import Disks
 from distckpt.save.saver import Saver
 from distckpt.state.live import check_entries
 from distckpt.storage import Storage, open_storage
@@ -44,19 +45,19 @@ def start_saver(
     cluster: Cluster, directory: Location, mirror: Location | None, state: Mapping[str, object], options: Options
 ) -> Saver:
     """Collective."""
-    channel = cluster.channel("caller")
-    channel.what = "CheckpointManager()"
+    group = cluster.caller
+    group.begin("CheckpointManager()")
     try:
-        channel.agree(lambda: check_entries(state))
-        storage, second = channel.together(
+        group.agree(lambda: check_entries(state))
+        storage, second = group.together(
             lambda: (open_storage(directory), None if mirror is None else open_storage(mirror))
         )
-        settings = channel.gather(f"{options}, mirror={second and second.url}")
+        settings = group.gather(f"{options}, mirror={second and second.url}")
         if len(set(settings)) > 1:
             raise InvalidArgumentError(f"every rank must give the same options, but they gave {sorted(set(settings))}")
-        disks = Disks.discover(channel, storage, cluster.nonce)
-        channel.agree(lambda: channel.guarded(lambda: _check_places(disks, second)))
-        hosts = channel.gather(socket.gethostname())
+        disks = Disks.discover(group, storage, cluster.nonce)
+        group.agree(lambda: group.with_timeout(lambda: _check_places(disks, second)))
+        hosts = group.gather(socket.gethostname())
     except BaseException:
         cluster.close()
         raise
@@ -67,7 +68,7 @@ def start_saver(
             disks.count,
             disks.count,
         )
-    copies, remote = min(options.copies or 2, disks.count), Disks.of_mirror(channel, second) if second else None
+    copies, remote = min(options.copies or 2, disks.count), Disks.of_mirror(group, second) if second else None
     return Saver(cluster, disks, remote, options.keep, copies, options.overlap, hosts.count(hosts[cluster.rank]))
 
 

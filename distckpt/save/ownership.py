@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 from xxhash import xxh3_64_hexdigest
 
-from distckpt.cluster import Channel
+from distckpt import comm
 from distckpt.save.plan import Group, Plan, group_tensors, make_plan
 from distckpt.state import frozen
 from distckpt.state.capture import Snapshot
@@ -19,8 +19,8 @@ Prints = dict[int, "np.ndarray[Any, np.dtype[np.uint64]]"]  # by group
 class Ownership:
     """Keeps the plan for as long as the structure stays and the same tensors agree between ranks."""
 
-    def __init__(self, channel: Channel, global_ranks: Sequence[int] | None) -> None:
-        self._channel = channel
+    def __init__(self, ranks: comm.Group, global_ranks: Sequence[int] | None) -> None:
+        self._ranks = ranks
         self._rank_of = {rank: index for index, rank in enumerate(global_ranks or [0])}
         self._structure: object = None
         self._groups: list[Group] = []
@@ -52,7 +52,7 @@ class Ownership:
             return False
         self._structure = None
         prints = self._prints
-        pooled = self._channel.agree_on_parts(
+        pooled = self._ranks.agree_on_parts(
             lambda: [
                 [group, self._seats[group][0], values.astype("<u8").tobytes().hex()]
                 for group, values in (self._fingerprints(snapshot) if prints is None else prints).items()
@@ -60,7 +60,7 @@ class Ownership:
         )
         found = _disagreements([part for part, _ in pooled], "<u8")
         self._differing = [np.flatnonzero(found.get(group, ())).tolist() for group in range(len(self._groups))]
-        self.plan = make_plan(self._groups, list(map(set, self._differing)), self._channel.rank)
+        self.plan = make_plan(self._groups, list(map(set, self._differing)), self._ranks.rank)
         self._structure = _structure(snapshot)
         return True
 
@@ -71,7 +71,7 @@ class Ownership:
 
     def _regroup(self, snapshot: Snapshot) -> None:
         self._structure = self._prints = None
-        pooled = self._channel.agree_on_parts(lambda: [*self._describe(snapshot.leaves), {"frozen": snapshot.frozen}])
+        pooled = self._ranks.agree_on_parts(lambda: [*self._describe(snapshot.leaves), {"frozen": snapshot.frozen}])
         self.frozen = frozen.totals(
             frozen.Share(*s) for part, _ in pooled if type(part) is dict for s in part["frozen"]
         )
@@ -80,7 +80,7 @@ class Ownership:
         self._seats = {
             index: (seat[1], [leaves[name] for name, _, _ in group.tensors])
             for index, group in enumerate(self._groups)
-            if group.compared and (seat := group.seat(self._channel.rank))
+            if group.compared and (seat := group.seat(self._ranks.rank))
         }
 
     def _describe(self, leaves: Sequence[Leaf]) -> list[Any]:

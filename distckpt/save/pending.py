@@ -3,8 +3,8 @@
 from concurrent.futures import Future, wait
 from dataclasses import dataclass
 
-from distckpt.cluster.watch import Watch
-from distckpt.format.catalog import CheckpointInfo
+from distckpt.comm.failure_detector import FailureDetector
+from distckpt.run.catalog import CheckpointInfo
 
 
 @dataclass
@@ -20,7 +20,7 @@ class SaveStats:
 class PendingSave:
     """A save in flight. Its methods are local to the rank, and asking for a failure does not clear it."""
 
-    def __init__(self, step: int, watch: Watch) -> None:
+    def __init__(self, step: int, watch: FailureDetector) -> None:
         self.step = step
         self.stats = SaveStats()
         self._watch = watch

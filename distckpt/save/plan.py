@@ -8,7 +8,7 @@ from itertools import accumulate
 from math import prod
 from typing import Any, NamedTuple
 
-from distckpt.cluster.ranks import Ranks, has, members
+from distckpt.comm.ranks import Ranks, has, members
 from distckpt.errors import UnsupportedValueError
 from distckpt.format.geometry import Grid, Shape, cell_box
 from distckpt.format.manifest import ITEM_SIZES, Layout, Piece, Run, TensorRecord

@@ -10,15 +10,16 @@ from functools import partial
 from typing import Any
 
 from distckpt.background import Workers
-from distckpt.cluster import Cluster, Disks
-from distckpt.cluster.ranks import Ranks, describe
+from distckpt.comm import Cluster
+from distckpt.comm.ranks import Ranks, describe
 from distckpt.errors import CheckpointError, InvalidArgumentError, PeerError
-from distckpt.format.catalog import CheckpointInfo
-from distckpt.format.folder import step_folder
 from distckpt.format.manifest import Commit
 from distckpt.policy import Keep
 from distckpt.policy.line import Line
 from distckpt.restore.choose import Found, step_number
+from distckpt.run.catalog import CheckpointInfo
+from distckpt.run.disks import Disks
+from distckpt.run.folder import step_folder
 from distckpt.save.mirror import Mirror
 from distckpt.save.ownership import Ownership
 from distckpt.save.pending import PendingSave
@@ -47,30 +48,30 @@ class Saver:
     ) -> None:
         self.ranks_on_host = ranks_on_host
         self.cluster, self.disks, self.keep, self.copies = cluster, disks, keep, copies
-        self.caller, self.channel = cluster.channel("caller"), cluster.channel("writer")
+        self.caller, self.group = cluster.caller, cluster.writer
         self.line, self.holds = Line(_run_id(cluster.nonce)), Holds()
-        self.mirror = mirror and Mirror(cluster.channel("mirror"), disks, mirror, keep, self.line, self.holds)
+        self.mirror = mirror and Mirror(cluster.mirror, disks, mirror, keep, self.line, self.holds)
         self.stager = Stager(self.caller, overlap)
         self.thread = Workers("writer")
         self.last: PendingSave | None = None
         self.failure: CheckpointError | None = None  # of the last save, until it has been raised
         self.scores = Scoreboard(cluster.rank, keep.metric if keep else None)
-        self.upkeep = Upkeep(self.channel, disks, keep, self.line, self.holds if mirror else None)
+        self.upkeep = Upkeep(self.group, disks, keep, self.line, self.holds if mirror else None)
         self.began = time.monotonic()
         self.locked = False
         self._ownership = Ownership(self.caller, cluster.global_ranks)
         self._arranged = False
-        self._writer = Writer(self.channel, disks, copies)
+        self._writer = Writer(self.group, disks, copies)
         self._unlock: Callable[[], None] = lambda: None
 
     def await_commit(self) -> None:
         if self.last:
-            self.cluster.watch.finish(self.last._outcome, "writer", f"the save of step {self.last.step}")
+            self.cluster.detector.finish(self.last._outcome, "writer", f"the save of step {self.last.step}")
         self.stager.wait_for_copy()
 
     def await_writer(self) -> None:
         self.await_commit()
-        self.cluster.watch.result(self.thread.last, "writer", self.channel.what)
+        self.cluster.detector.result(self.thread.last, "writer", self.group.channel.operation)
 
     def raise_failure(self) -> None:
         """The ranks agreed on it, so each raises it at the same call."""
@@ -106,7 +107,7 @@ class Saver:
 
         staged = [Staged(shard) for shard in self.stager.shards]
         draft = Draft(commit, snapshot.trees, self._ownership.frozen, self._ownership.plan, staged)
-        self.last = pending = PendingSave(commit.step, self.cluster.watch)
+        self.last = pending = PendingSave(commit.step, self.cluster.detector)
         job = partial(self._write, draft, pending, called, self.scores.take(parts))
         self.stager.stage(snapshot, staged, lambda: self.thread.submit(job))
         pending.stats.stall_seconds = time.perf_counter() - called
@@ -133,7 +134,7 @@ class Saver:
                 self.await_writer()
 
     def await_mirror(self, round_: "Future[None]") -> None:
-        self.cluster.watch.result(round_, "mirror", "the upload to the mirror")
+        self.cluster.detector.result(round_, "mirror", "the upload to the mirror")
 
     def trained_seconds(self) -> float:
         return self.line.trained_seconds + time.monotonic() - self.began
@@ -199,7 +200,7 @@ class Saver:
                 raise CheckpointError(f"cannot write to {storage.url}: {error}") from error
 
         try:
-            self.caller.agree(partial(self.caller.guarded, lock))
+            self.caller.agree(partial(self.caller.with_timeout, lock))
         except CheckpointError:
             self._unlock()
             self._unlock = lambda: None
@@ -208,7 +209,7 @@ class Saver:
 
     def _write(self, draft: Draft, pending: PendingSave, called: float, scores: Scores) -> None:
         began, step, line, storage = time.perf_counter(), draft.commit.step, self.line, self.disks.folder.storage
-        self.channel.what = f"the save of step {step}"
+        self.group.begin(f"the save of step {step}")
         # Both are spent even if the save fails, since its manifest may have reached one disk.
         line.known.add(draft.commit.id)
         line.highest = draft.commit.sequence

@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from contextlib import suppress
 from typing import Any
 
-from distckpt.cluster.ranks import Ranks, has, lowest
+from distckpt.comm.ranks import Ranks, has, lowest
 from distckpt.errors import InvalidArgumentError
 
 Metrics = dict[str, float]

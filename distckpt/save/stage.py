@@ -11,7 +11,7 @@ from typing import Any
 import torch
 
 from distckpt.background import spawn
-from distckpt.cluster import Channel
+from distckpt.comm import Group
 from distckpt.errors import CheckpointError
 from distckpt.save import cuda, memory
 from distckpt.save.memory import Buffer, Slab
@@ -36,11 +36,11 @@ class Staged:
 
 
 class Stager:
-    def __init__(self, channel: Channel, overlap: bool) -> None:
+    def __init__(self, group: Group, overlap: bool) -> None:
         self.buffer = Buffer()
         self.shards: list[PlannedShard] = []
         self.bounded = False  # the shards take turns in two slabs
-        self._channel, self._overlap = channel, overlap
+        self._group, self._overlap = group, overlap
         self._moves: list[list[Move]] = []
         self._warned = False
         self._behind: Future[None] | None = None
@@ -50,17 +50,17 @@ class Stager:
         """Collective. Lay a new plan out in memory: all of it if the host has room, else two small shards at a time."""
         self.buffer.stop_preparing()
         host, held = socket.gethostname(), self.buffer.nbytes
-        reports = self._channel.agree(lambda: [host, plan.nbytes - held, memory.available_memory()])
+        reports = self._group.agree(lambda: [host, plan.nbytes - held, memory.available_memory()])
         here = [report for report in reports if report[0] == host]
         needed, available = sum(max(report[1], 0) for report in here), min(report[2] for report in here)
         bound = memory.bounded_shard_bytes(needed, available, len(here))
-        if bound and not self._warned and next(i for i, r in enumerate(reports) if r[0] == host) == self._channel.rank:
+        if bound and not self._warned and next(i for i, r in enumerate(reports) if r[0] == host) == self._group.rank:
             self._warned = True
             logging.getLogger("distckpt").warning(
                 "Staging needs %d MB more on %s, where %d MB are available: saves will stall until most of the "
                 "checkpoint is written", needed >> 20, host, available >> 20,
             )  # fmt: skip
-        self._channel.agree(lambda: self._lay_out(plan, leaves, bound))
+        self._group.agree(lambda: self._lay_out(plan, leaves, bound))
 
     def _lay_out(self, plan: Plan, leaves: Sequence[Leaf], bound: int | None) -> None:
         self.shards, self.bounded = cut_into_shards(plan, bound or memory.SHARD_BYTES), bound is not None
@@ -130,7 +130,9 @@ class Stager:
     def _stream(self, leaves: Sequence[Leaf], staged: Sequence[Staged], marks: dict[torch.device, Any]) -> None:
         for number, each in enumerate(staged):
             if number >= 2:
-                self._channel.watch.result(staged[number - 2].released, "writer", self._channel.what)
+                self._group.channel.detector.result(
+                    staged[number - 2].released, "writer", self._group.channel.operation
+                )
             with cuda.side_streams(marks):
                 _copy(self._moves[number], leaves, slab := self.buffer.slabs[number % 2])
             self._hand_over([each], [slab])

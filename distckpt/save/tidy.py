@@ -6,10 +6,11 @@ from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass, field, replace
 from functools import partial
 
-from distckpt.cluster import Channel, Disks
-from distckpt.format.catalog import Catalog, abandons
-from distckpt.format.folder import Labels, StepFolder, step_folder
+from distckpt.comm import Group
 from distckpt.format.manifest import Commit
+from distckpt.run.catalog import Catalog, abandons
+from distckpt.run.disks import Disks
+from distckpt.run.folder import Labels, StepFolder, step_folder
 from distckpt.save.scores import Scores
 
 
@@ -45,7 +46,7 @@ def relabel(catalog: Catalog, run: str, head: Commit | None, scores: Scores) -> 
 
 
 def tidy(
-    channel: Channel,
+    group: Group,
     disks: Disks,
     catalog: Catalog,
     labels: Mapping[str, Labels],
@@ -72,7 +73,7 @@ def tidy(
             if found.commit and not _removed(partial(folder.retire, {name: found}, doomed), folder.storage.path(name))
         ]
 
-    stuck = {checkpoint for checkpoint, _ in channel.agree_on_parts(relabel_and_retire)}
+    stuck = {checkpoint for checkpoint, _ in group.agree_on_parts(relabel_and_retire)}
 
     def gone(checkpoint: str) -> bool:
         unnamed = checkpoint not in catalog.folders and checkpoint not in spared
@@ -82,7 +83,7 @@ def tidy(
         for name, found in view.items():
             _removed(partial(folder.sweep, {name: found}, gone, temporary=leftovers), folder.storage.path(name))
 
-    channel.agree(sweep)
+    group.agree(sweep)
 
 
 def _own_disk(disks: Disks, catalog: Catalog, doomed: Collection[str]) -> dict[str, StepFolder]:

@@ -2,14 +2,15 @@
 
 import logging
 
-from distckpt.cluster import Channel, Disks
+from distckpt.comm import Group
 from distckpt.errors import CheckpointError, PeerError
-from distckpt.format.catalog import Catalog
 from distckpt.format.manifest import Commit
 from distckpt.policy import Keep
 from distckpt.policy.line import Line
 from distckpt.policy.retention import unwanted
 from distckpt.restore.heal import Damage, heal
+from distckpt.run.catalog import Catalog
+from distckpt.run.disks import Disks
 from distckpt.save.scores import Scores, merged
 from distckpt.save.tidy import Holds, relabel, tidy
 
@@ -17,17 +18,17 @@ log = logging.getLogger("distckpt")
 
 
 class Upkeep:
-    def __init__(self, channel: Channel, disks: Disks, keep: Keep | None, line: Line, holds: Holds | None) -> None:
+    def __init__(self, group: Group, disks: Disks, keep: Keep | None, line: Line, holds: Holds | None) -> None:
         self.unrecorded: Scores = {}  # from all ranks, and not yet on disk
-        self._channel, self._disks, self._keep, self._line, self._holds = channel, disks, keep, line, holds
+        self._group, self._disks, self._keep, self._line, self._holds = group, disks, keep, line, holds
 
     def tidy(self, scores: Scores, *, failed: bool = False) -> CheckpointError | None:
         """Collective. `failed` follows a save that did. An error is returned: it loses nothing, and can be retried."""
-        self._channel.what = "the removal of old checkpoints"
+        self._group.begin("the removal of old checkpoints")
         self.unrecorded = merged(self.unrecorded, scores)
         url = self._disks.folder.storage.url
         try:
-            catalog = self._disks.survey(self._channel)
+            catalog = self._disks.survey(self._group)
             if failed or self._line.has_saved:
                 self._line.check(catalog, url)
             self._tidy(catalog, failed)
@@ -40,21 +41,21 @@ class Upkeep:
         return None
 
     def _tidy(self, catalog: Catalog, failed: bool) -> None:
-        channel, line = self._channel, self._line
+        group, line = self._group, self._line
         # Only a commit of this job shows that a rollback is meant. A job that only reads removes nothing.
         head = line.head if line.has_saved else None
         labels = relabel(catalog, line.run, head, self.unrecorded)
         doomed = unwanted(catalog, labels, self._keep, line) if head and not failed else set()
         spared = {head.id} if head else set()  # even if a listing is late to show its manifest
         if self._holds:
-            spared.update(*channel.gather(sorted(self._holds.doom(doomed))))
+            spared.update(*group.gather(sorted(self._holds.doom(doomed))))
         if failed:
             # What a killed save left may be why the disk is full. Beside a manifest, the rename that replaced the
             # one before may not be durable yet.
             committed = set(catalog.folders.values())
             spared.update(*(seen[name].shards for seen in catalog.listings for name in committed & seen.keys()))
         leftovers = failed or head is not None
-        tidy(channel, self._disks, catalog, labels, doomed - spared, leftovers=leftovers, spared=spared)
+        tidy(group, self._disks, catalog, labels, doomed - spared, leftovers=leftovers, spared=spared)
 
     def record_alone(self, scores: Scores) -> None:
         """Labels on any one disk count, so a rank's last scores need no other rank."""
@@ -83,7 +84,7 @@ class Upkeep:
         passed |= {rival.id for rival in local.rivals()}
         others = [each for each in reversed(local.commits) if each.run == resumed.run and each.id not in passed]
         if resumed.id in local.folders:
-            heal(self._channel, self._disks, local, resumed, copies, damaged)
+            heal(self._group, self._disks, local, resumed, copies, damaged)
         for commit in others:
             if commit.id != resumed.id:
-                heal(self._channel, self._disks, local, commit, copies)
+                heal(self._group, self._disks, local, commit, copies)

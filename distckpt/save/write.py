@@ -13,16 +13,17 @@ from typing import Any
 from xxhash import xxh3_64_hexdigest
 
 from distckpt.background import Workers
-from distckpt.cluster import Channel, Disks
-from distckpt.cluster.copies import Copy, Original, exchange, plan_copies
-from distckpt.cluster.ranks import lowest, members
+from distckpt.comm import Group
+from distckpt.comm.ranks import lowest, members
 from distckpt.errors import CheckpointError, PeerError
-from distckpt.format.catalog import Catalog
-from distckpt.format.folder import MANIFEST, inside, shard_name, step_folder
 from distckpt.format.manifest import Commit, Manifest, Shard, dump_manifest
 from distckpt.format.schema import Json, json_object, parse, to_json
 from distckpt.format.shard import chunks, fill_header, values_file
 from distckpt.format.trees import version_for
+from distckpt.run.catalog import Catalog
+from distckpt.run.copies import Copy, Original, exchange, plan_copies
+from distckpt.run.disks import Disks
+from distckpt.run.folder import MANIFEST, inside, shard_name, step_folder
 from distckpt.save.plan import Plan, PlannedShard
 from distckpt.save.stage import Staged
 from distckpt.state.decode import tag_of
@@ -44,7 +45,7 @@ class Draft:
     staged: Sequence[Staged]
 
 
-def unite_trees(channel: Channel, trees: dict[str, Node]) -> tuple[Json, tuple[str, ...], int]:
+def unite_trees(group: Group, trees: dict[str, Node]) -> tuple[Json, tuple[str, ...], int]:
     """Collective. The trees for the manifest, the entries in which ranks differ, and the format version for them all.
 
     Equal trees do not travel.
@@ -55,34 +56,34 @@ def unite_trees(channel: Channel, trees: dict[str, Node]) -> tuple[Json, tuple[s
         texts.update((name, to_json(tree)) for name, tree in trees.items())
         return [[name, xxh3_64_hexdigest(text.encode()), version_for(text)] for name, text in texts.items()]
 
-    digests = channel.agree_on_parts(encode)
+    digests = group.agree_on_parts(encode)
     version = max((needed for (_, _, needed), _ in digests), default=1)
     holders: dict[str, list[int]] = {}
     for (name, _, _), ranks in digests:
         holders.setdefault(name, []).append(ranks)
-    travelling = [name for name, masks in holders.items() if masks != [channel.everyone]]
+    travelling = [name for name, masks in holders.items() if masks != [group.everyone]]
     if not travelling:
         return json_object(texts), (), version
 
     def parts() -> Iterator[Any]:
         for name in travelling:
             tree = trees.get(name)
-            if channel.rank not in map(lowest, holders[name][: 1 if tag_of(tree) == "per_rank" else None]):
+            if group.rank not in map(lowest, holders[name][: 1 if tag_of(tree) == "per_rank" else None]):
                 continue
             # Field by field, since under ZeRO every rank has a different state but the same groups.
             fields = tree[1].items() if tree and tag_of(tree) == "optimizer" else None
             yield from ([name, ["optimizer", {key: node}]] for key, node in fields) if fields else [[name, tree]]
 
     united: dict[str, Node] = {}
-    for (name, tree), _ in channel.agree_on_parts(parts):
+    for (name, tree), _ in group.agree_on_parts(parts):
         united[name] = merge(united[name], tree) if name in united else tree
     own = tuple(name for name in travelling if len(holders[name]) > 1)
     return json_object({name: united[name] if name in united else texts[name] for name in holders}), own, version
 
 
 class Writer:
-    def __init__(self, channel: Channel, disks: Disks, copies: int) -> None:
-        self.channel, self.disks, self.copies = channel, disks, copies
+    def __init__(self, group: Group, disks: Disks, copies: int) -> None:
+        self.group, self.disks, self.copies = group, disks, copies
         self._threads = Workers("write", WRITE_THREADS)
         self._copy_plan: tuple[list[Original], list[Copy]] = [], []
 
@@ -91,28 +92,28 @@ class Writer:
 
     def write(self, draft: Draft, check: Callable[[Catalog], None]) -> Commit:
         """Collective. `check` sees the directory just before the commit, and may forbid it."""
-        channel, storage, folder = self.channel, self.disks.folder.storage, step_folder(draft.commit.step)
+        group, storage, folder = self.group, self.disks.folder.storage, step_folder(draft.commit.step)
         name = partial(shard_name, folder, draft.commit.id)
-        entries, own_entries, version = unite_trees(channel, draft.trees)
+        entries, own_entries, version = unite_trees(group, draft.trees)
         files = [
             *draft.staged,
             *_own_values({entry: tree for entry, tree in draft.trees.items() if entry in own_entries}),
         ]
-        sizes = channel.gather([file.shard.size for file in files])
-        first = [0, *accumulate(map(len, sizes))][channel.rank]
+        sizes = group.gather([file.shard.size for file in files])
+        first = [0, *accumulate(map(len, sizes))][group.rank]
         copies = self._plan_copies(sizes)
         try:
-            records = channel.agree(lambda: self._write_shards(dict(enumerate(files, first)), copies, name))
-            check(self.disks.survey(channel))
+            records = group.agree(lambda: self._write_shards(dict(enumerate(files, first)), copies, name))
+            check(self.disks.survey(group))
         except PeerError:
             raise
         except CheckpointError:
-            arrived = [copy.number for copy in copies if copy.receiver == channel.rank]
+            arrived = [copy.number for copy in copies if copy.receiver == group.rank]
             with suppress(OSError):  # room for the next save
                 for number in (*range(first, first + len(files)), *arrived):
                     storage.remove(name(number))
                 storage.remove_folder(folder)
-            channel.gather(None)
+            group.gather(None)
             raise
         commit = replace(draft.commit, nbytes=sum(map(sum, sizes)), shard_count=sum(map(len, sizes)))
 
@@ -124,7 +125,7 @@ class Writer:
                 _write_file(storage, inside(folder, MANIFEST), [raw])
                 self.disks.folder.remember(folder, commit, [shard.size for shard in shards])
 
-        channel.agree(publish)
+        group.agree(publish)
         return commit
 
     def _plan_copies(self, sizes: list[list[int]]) -> list[Copy]:
@@ -142,7 +143,7 @@ class Writer:
 
     def _write_shards(self, files: dict[int, Staged], copies: list[Copy], name: Callable[[int], str]) -> list[Any]:
         """Returns or raises only when no thread uses the files' memory any more."""
-        channel, storage, host = self.channel, self.disks.folder.storage, socket.gethostname()
+        group, storage, host = self.group, self.disks.folder.storage, socket.gethostname()
         hashing = threading.Lock()
         sealed: dict[int, Future[Shard]] = {number: Future() for number in files}
         uses = {number: [None] * (1 + sum(copy.number == number for copy in copies)) for number in files}
@@ -151,7 +152,7 @@ class Writer:
             file, header_size = files[number].file.result(), len(files[number].shard.header)
             for part in (file[:header_size], *chunks(file[header_size:])):
                 yield part
-                channel.watch.tick()
+                group.report_progress()
 
         def done_with(number: int) -> None:
             uses[number].pop()
@@ -164,7 +165,7 @@ class Writer:
                 file = files[number].file.result()
                 with hashing:  # one at a time, so that the disk has the first shard sooner
                     checksum = fill_header(file, len(shard.header))
-                values_of = None if shard.runs else channel.rank
+                values_of = None if shard.runs else group.rank
                 sealed[number].set_result(
                     Shard(host, len(shard.header), shard.data_size, checksum, shard.runs, values_of)
                 )
@@ -185,13 +186,13 @@ class Writer:
         writes = [self._threads.submit(partial(write, number)) for number in files]
         failures: list[BaseException | None] = []
         try:
-            exchange(channel, copies, lambda number: (sealed[number].result(), sending(number)), storage, name)
+            exchange(group, copies, lambda number: (sealed[number].result(), sending(number)), storage, name)
         except PeerError:
             raise
         except Exception as error:
             failures.append(error)
         for future in writes:
-            channel.watch.finish(future, channel.name, channel.what)
+            group.channel.detector.finish(future, group.channel.name, group.channel.operation)
         for failure in filter(None, [*(future.exception() for future in writes), *failures]):
             raise failure
         return [vars(future.result()) for future in sealed.values()]

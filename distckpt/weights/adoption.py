@@ -9,9 +9,9 @@ from typing import Any
 
 import torch
 
-from distckpt.cluster import Channel
+from distckpt.comm import Group
 from distckpt.errors import CheckpointError, StateMismatchError
-from distckpt.format.catalog import Location
+from distckpt.run.catalog import Location
 from distckpt.state.generators import RNG
 from distckpt.state.lazy import LazyTensor
 from distckpt.state.live import Live, classify
@@ -34,15 +34,15 @@ def adopt(
     source: Location,
     *,
     skip: Collection[str],
-    channel: Channel,
+    group: Group,
     before_change: Callable[[], object] = lambda: None,
 ) -> int:
     """Load `state` on every rank, and return the step that the file names, or 0."""
-    opened = open_everywhere(source, None, channel)
-    plan = channel.together(lambda: _Plan(state, opened, skip, channel.rank, channel.world))
-    changing(channel, "The state", [before_change, *plan.changes])
+    opened = open_everywhere(source, None, group)
+    plan = group.together(lambda: _Plan(state, opened, skip, group.rank, group.world))
+    changing(group, "The state", [before_change, *plan.changes])
     _log.info("Took over step %d from %s", plan.step, opened.label)
-    if channel.rank == 0 and plan.counts_from_zero:
+    if group.rank == 0 and plan.counts_from_zero:
         _log.warning(
             "%s names step %d, but its optimizer or scheduler has taken one more. If it counts from 0, as "
             "fvcore does, add 1 to what `load` returns, or that step runs twice.",

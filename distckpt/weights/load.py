@@ -9,9 +9,9 @@ import numpy as np
 import torch
 from torch import nn
 
-from distckpt.cluster import Cluster
+from distckpt.comm import Cluster
 from distckpt.errors import InvalidArgumentError, StateMismatchError
-from distckpt.format.catalog import Location
+from distckpt.run.catalog import Location
 from distckpt.state.modules import ModuleView
 from distckpt.state.wrappers import unwrap
 from distckpt.weights import names
@@ -59,12 +59,12 @@ def load_weights(
         return result
 
     with Cluster.join(None, _TIMEOUT) if collective else Cluster.alone() as cluster:
-        channel = cluster.channel("caller")
-        channel.what = "load_weights"
-        opened = open_everywhere(source, checksum, channel)
-        result = channel.together(lambda: prepare(opened))
-        changing(channel, "The model", [result.apply])
-        if channel.rank == 0 or not result.report.is_complete:
+        group = cluster.caller
+        group.begin("load_weights")
+        opened = open_everywhere(source, checksum, group)
+        result = group.together(lambda: prepare(opened))
+        changing(group, "The model", [result.apply])
+        if group.rank == 0 or not result.report.is_complete:
             level = logging.INFO if result.report.is_complete else logging.WARNING
             logging.getLogger("distckpt").log(level, "Loaded weights from %s:\n%s", opened.label, result.report)
     return result.report

@@ -11,8 +11,7 @@ from typing import IO, TypeVar, overload
 from urllib.parse import quote, urljoin
 
 from distckpt.errors import CheckpointError, CheckpointNotFoundError
-from distckpt.format import is_checkpoint
-from distckpt.format.catalog import Location
+from distckpt.run.catalog import Location, is_checkpoint
 from distckpt.storage import redact
 from distckpt.weights import formats
 from distckpt.weights.checksums import Checksum

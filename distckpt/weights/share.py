@@ -18,10 +18,10 @@ from typing import IO
 
 import xxhash
 
-from distckpt.cluster import Channel
+from distckpt.comm import Group
 from distckpt.errors import CheckpointError, CheckpointNotFoundError, CorruptCheckpointError
-from distckpt.format.catalog import Location, scan
-from distckpt.format.folder import MANIFEST, inside, shard_name
+from distckpt.run.catalog import Location, scan
+from distckpt.run.folder import MANIFEST, inside, shard_name
 from distckpt.storage import Storage, open_storage
 from distckpt.weights.blobs import BLOCK, Blob
 from distckpt.weights.downloads import cached, copy, redacted, reporting_to
@@ -56,40 +56,40 @@ class _Scratch:
         return path
 
 
-def open_everywhere(source: Location, checksum: str | None, channel: Channel) -> Source:
+def open_everywhere(source: Location, checksum: str | None, group: Group) -> Source:
     """`open_source` as a collective: it succeeds on all ranks, or raises on all."""
-    if channel.world == 1:  # of a run in an object store it then reads only the tensors that it needs
-        return channel.together(lambda: open_source(source, checksum=checksum))
-    sources = channel.gather(str(source))
+    if group.world == 1:  # of a run in an object store it then reads only the tensors that it needs
+        return group.together(lambda: open_source(source, checksum=checksum))
+    sources = group.gather(str(source))
     fetcher = sources.index(str(source))
 
     def look() -> dict[str, object]:
-        with reporting_to(channel.watch.tick):
-            return vars(_look(source, checksum) if is_local(source) or channel.rank == fetcher else _View({}))
+        with reporting_to(group.report_progress):
+            return vars(_look(source, checksum) if is_local(source) or group.rank == fetcher else _View({}))
 
-    views = [_View(**view) for view in channel.agree(look)]
+    views = [_View(**view) for view in group.agree(look)]
     main = _main_view(views, sources)
     files: Files = {}
     for name in main.files:
         beside = os.path.join(os.path.expanduser(source), name) if is_local(source) else None
-        paths = views[channel.rank].files.get(name), views[fetcher].files.get(name), beside
+        paths = views[group.rank].files.get(name), views[fetcher].files.get(name), beside
         if path := next((path for path in paths if path and os.access(path, os.R_OK) and os.path.isfile(path)), None):
             files[name] = Path(path).absolute()
     scratch = _Scratch()
-    _complete(files, list(main.files), scratch, channel)
+    _complete(files, list(main.files), scratch, group)
 
     def open_here() -> Source:
         whole = {name: files[name] for name in main.files}
         found = whole if main.step is None else _step_folder(whole, scratch)
         return replace(open_found(found, source, main.step, checksum), keep=scratch)
 
-    return channel.together(open_here)
+    return group.together(open_here)
 
 
-def changing(channel: Channel, what: str, changes: Iterable[Callable[[], object]]) -> None:
+def changing(group: Group, what: str, changes: Iterable[Callable[[], object]]) -> None:
     """Make changes that cannot be taken back, and say so if one fails."""
     try:
-        channel.together(lambda: [change() for change in changes])
+        group.together(lambda: [change() for change in changes])
     except CheckpointError as error:
         raise type(error)(f"{error}\n{what} is partly loaded. Do not use it before a load has succeeded.") from error
 
@@ -143,9 +143,9 @@ def _main_view(views: list[_View], sources: list[str]) -> _View:
     return main
 
 
-def _complete(files: Files, names: list[str], scratch: _Scratch, channel: Channel) -> None:
+def _complete(files: Files, names: list[str], scratch: _Scratch, group: Group) -> None:
     """Add to `files` what this rank lacks."""
-    held = channel.agree(lambda: {name: _sample(path) for name, path in files.items()})
+    held = group.agree(lambda: {name: _sample(path) for name, path in files.items()})
     holders = {name: [rank for rank, samples in enumerate(held) if name in samples] for name in names}
     for name, ranks in holders.items():
         label = "The file" if name == SINGLE else name
@@ -153,22 +153,22 @@ def _complete(files: Files, names: list[str], scratch: _Scratch, channel: Channe
             raise CorruptCheckpointError(f"{label} is part of the checkpoint, but no rank has it.")
         if others := [rank for rank in ranks if held[rank][name] != held[ranks[0]][name]]:
             raise CheckpointError(f"{label} differs between rank {ranks[0]} and rank {others[0]}. {_ADVICE}")
-    hosts = channel.gather(socket.gethostname())
-    while any(lacking := channel.gather([name for name in names if name not in files])):
-        receivers = {hosts[rank]: rank for rank in reversed(range(channel.world)) if lacking[rank]}
+    hosts = group.gather(socket.gethostname())
+    while any(lacking := group.gather([name for name in names if name not in files])):
+        receivers = {hosts[rank]: rank for rank in reversed(range(group.world)) if lacking[rank]}
 
         def transfer(receivers: dict[str, int] = receivers, lacking: list[list[str]] = lacking) -> dict[str, str]:
             errors: list[Exception] = []
             for name in names:
                 ranks, root = [rank for rank in receivers.values() if name in lacking[rank]], holders[name][0]
-                if ranks and channel.rank in (root, *ranks):
-                    errors += _pass_on(files, name, held[root][name][0], scratch, channel, root, ranks)
+                if ranks and group.rank in (root, *ranks):
+                    errors += _pass_on(files, name, held[root][name][0], scratch, group, root, ranks)
             if errors:
                 raise errors[0]
-            return {name: str(files[name]) for name in lacking[channel.rank] if name in files}
+            return {name: str(files[name]) for name in lacking[group.rank] if name in files}
 
-        offers = channel.agree(transfer)
-        for name, path in offers[receivers[hosts[channel.rank]]].items() if lacking[channel.rank] else ():
+        offers = group.agree(transfer)
+        for name, path in offers[receivers[hosts[group.rank]]].items() if lacking[group.rank] else ():
             with suppress(OSError):  # another container, with the same host name, gets it in the next round
                 if name not in files:
                     os.link(path, scratch.place(name))
@@ -176,7 +176,7 @@ def _complete(files: Files, names: list[str], scratch: _Scratch, channel: Channe
 
 
 def _pass_on(
-    files: Files, name: str, size: int, scratch: _Scratch, channel: Channel, root: int, ranks: list[int]
+    files: Files, name: str, size: int, scratch: _Scratch, group: Group, root: int, ranks: list[int]
 ) -> list[Exception]:
     """A rank whose disk fails still takes part to the end, so that the others are not left waiting."""
     errors: list[Exception] = []
@@ -184,15 +184,15 @@ def _pass_on(
     for offset in range(0, size or 1, BLOCK):
         block = buffer[: size - offset]
         try:
-            if channel.rank == root and not errors:
+            if group.rank == root and not errors:
                 if not offset:
                     blob = Blob.of_file(files[name])
                 blob.part(offset, len(block)).read_into(block)
         except (CheckpointError, OSError) as error:
             errors.append(error)
-        channel.broadcast(block, root, ranks)
+        group.broadcast(block, root, ranks)
         try:
-            if channel.rank != root and not errors:
+            if group.rank != root and not errors:
                 files[name] = scratch.place(name)
                 with open(files[name], "ab") as target:
                     target.write(block)

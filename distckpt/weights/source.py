@@ -7,9 +7,9 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from distckpt.errors import CheckpointError
-from distckpt.format.catalog import Location
 from distckpt.restore.checkpoint import open_checkpoint
 from distckpt.restore.choose import Step
+from distckpt.run.catalog import Location
 from distckpt.state.lazy import LazyTensor
 from distckpt.storage import redact
 from distckpt.weights import entries, formats, names

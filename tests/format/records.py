@@ -2,8 +2,8 @@
 
 from dataclasses import replace
 
-from distckpt.format.folder import step_folder
 from distckpt.format.manifest import Commit, Layout, Manifest, Run, Shard, TensorRecord, dump_manifest
+from distckpt.run.folder import step_folder
 
 
 def commit(sequence, step=None, **changes):

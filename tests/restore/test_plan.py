@@ -6,7 +6,7 @@ from collections import Counter
 import pytest
 
 from benchmarks import scale
-from distckpt.cluster.ranks import has, mask_of, members
+from distckpt.comm.ranks import has, mask_of, members
 from distckpt.restore.plan import plan_transfers, united
 
 

@@ -16,9 +16,9 @@ from unittest import mock
 import torch
 
 from distckpt import CheckpointManager, list_checkpoints, open_checkpoint
-from distckpt.cluster import Cluster
-from distckpt.cluster.join import connect
-from distckpt.cluster.watch import Watch
+from distckpt.comm import Cluster
+from distckpt.comm.failure_detector import FailureDetector
+from distckpt.comm.join import connect
 
 CHANGES = ("pwrite", "fsync", "replace", "unlink", "rmdir")
 
@@ -170,7 +170,7 @@ def run_threads(world, function, timeout=60):
     store, local = torch.distributed.HashStore(), threading.local()
 
     def join(_, timeout):
-        watch = Watch(local.rank, world, timeout)
+        watch = FailureDetector(local.rank, world, timeout)
         return Cluster(watch, connect(watch, store, "threads"), list(range(world)))
 
     def run(rank):

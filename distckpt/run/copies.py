@@ -7,12 +7,12 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import NamedTuple
 
 from distckpt.background import spawn
-from distckpt.cluster.channel import Channel
-from distckpt.cluster.disks import Place
-from distckpt.cluster.ranks import members
+from distckpt.comm import Group
+from distckpt.comm.ranks import members
 from distckpt.errors import CheckpointError, PeerError
 from distckpt.format.manifest import Shard
 from distckpt.format.shard import CHUNK, verified
+from distckpt.run.disks import Place
 from distckpt.storage import Storage, aligned_buffer
 
 
@@ -66,51 +66,51 @@ def plan_copies(originals: Iterable[Original], places: Sequence[Place], copies: 
 Source = Callable[[int], tuple[Shard, Iterable[memoryview]]]  # number -> the shard, and its header and chunks
 
 
-def exchange(
-    channel: Channel, plan: Sequence[Copy], source: Source, storage: Storage, name: Callable[[int], str]
-) -> None:
+def exchange(group: Group, plan: Sequence[Copy], source: Source, storage: Storage, name: Callable[[int], str]) -> None:
     """Send and receive this rank's copies. A failure is raised only at the end, so that no peer is left waiting."""
-    outgoing = [copy for copy in plan if copy.sender == channel.rank]
-    incoming = [copy for copy in plan if copy.receiver == channel.rank]
+    outgoing = [copy for copy in plan if copy.sender == group.rank]
+    incoming = [copy for copy in plan if copy.receiver == group.rank]
     if not outgoing and not incoming:
         return
-    sent = spawn(lambda: [_send(channel, copy, source) for copy in outgoing])
+    sent = spawn(lambda: [_send(group, copy, source) for copy in outgoing])
     buffer = aligned_buffer(CHUNK)
-    failures = [_receive(channel, copy, storage, name(copy.number), buffer) for copy in incoming]
+    failures = [_receive(group, copy, storage, name(copy.number), buffer) for copy in incoming]
     for failure in filter(None, [*sent.result(), *failures]):
         raise failure
 
 
-def _send(channel: Channel, copy: Copy, source: Source) -> Exception | None:
+def _send(group: Group, copy: Copy, source: Source) -> Exception | None:
     """Each part follows a message with its size. An empty message ends the shard, whole or not."""
     failure = None
     try:
         shard, parts = source(copy.number)
-        channel.send_message(copy.receiver, json.dumps([shard.header_size, shard.data_size, shard.checksum]).encode())
+        group.channel.send_message(
+            copy.receiver, json.dumps([shard.header_size, shard.data_size, shard.checksum]).encode()
+        )
         for part in parts:
-            channel.send_message(copy.receiver, b"%d" % len(part))
-            channel.send(copy.receiver, part)
+            group.channel.send_message(copy.receiver, b"%d" % len(part))
+            group.channel.send(copy.receiver, part)
     except PeerError:
         raise
     except Exception as error:
         failure = error
-    channel.send_message(copy.receiver, b"")
+    group.channel.send_message(copy.receiver, b"")
     return failure
 
 
-def _receive(channel: Channel, copy: Copy, storage: Storage, name: str, buffer: memoryview) -> Exception | None:
-    opening = channel.receive_message(copy.sender)
+def _receive(group: Group, copy: Copy, storage: Storage, name: str, buffer: memoryview) -> Exception | None:
+    opening = group.channel.receive_message(copy.sender)
     if not opening:
         return None  # the sender reports why
     header_size, data_size, checksum = json.loads(opening)
     shard = Shard("", header_size, data_size, checksum, (), None)
 
     def arriving() -> Iterator[memoryview]:
-        while size := int(channel.receive_message(copy.sender) or 0):
+        while size := int(group.channel.receive_message(copy.sender) or 0):
             part = buffer[:size] if size <= len(buffer) else aligned_buffer(size)
-            channel.receive(copy.sender, part)
+            group.channel.receive(copy.sender, part)
             yield part
-            channel.watch.tick()
+            group.report_progress()
 
     def whole() -> Iterator[memoryview]:
         count = 0

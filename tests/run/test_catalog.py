@@ -3,8 +3,8 @@
 import pytest
 
 from distckpt import CheckpointError, CheckpointNotFoundError, CorruptCheckpointError, list_checkpoints
-from distckpt.format.catalog import Catalog, is_checkpoint
-from distckpt.format.folder import Labels, StepFolder, step_folder
+from distckpt.run.catalog import Catalog, is_checkpoint
+from distckpt.run.folder import Labels, StepFolder, step_folder
 from tests.format.records import commit, write_step
 
 

@@ -12,10 +12,11 @@ import time
 from contextlib import suppress
 from typing import TYPE_CHECKING, Any
 
-from distckpt.cluster.channel import Channel
-from distckpt.cluster.links import POLL_SECONDS, Links, is_loopback, own_addresses
-from distckpt.cluster.ranks import describe, mask_of
-from distckpt.cluster.watch import Watch
+from distckpt.comm.channel import Channel
+from distckpt.comm.failure_detector import FailureDetector
+from distckpt.comm.group import Group
+from distckpt.comm.ranks import describe, mask_of
+from distckpt.comm.transport import POLL_SECONDS, Links, is_loopback, own_addresses
 from distckpt.errors import InvalidArgumentError, PeerError
 
 if TYPE_CHECKING:
@@ -28,17 +29,21 @@ _ADVICE = "Every rank of the group must make the call: is it under `if rank == 0
 class Cluster:
     """The ranks that checkpoint together. One process is a world of one."""
 
-    def __init__(self, watch: Watch, links: Links | None, ranks: list[int] | None) -> None:
-        self.watch = watch
-        self.rank, self.world = watch.rank, watch.world
+    def __init__(self, detector: FailureDetector, links: Links | None, ranks: list[int] | None) -> None:
+        self.detector = detector
+        self.rank, self.world = detector.rank, detector.world
         self.nonce = links.nonce if links else secrets.token_hex(16)
         self.global_ranks = ranks  # each rank's number in the default group; None without torch.distributed
         self._links = links
-        self._channels: dict[str, Channel] = {}
+        # Each thread that communicates has a group of its own.
+        self.caller = Group(Channel("caller", links, detector, in_background=False, times_out=True))
+        self.writer = Group(Channel("writer", links, detector, in_background=True, times_out=True))
+        # A mirror that hangs must not end the training. Whoever waits for the mirror has the timeout.
+        self.mirror = Group(Channel("mirror", links, detector, in_background=True, times_out=False))
 
     @staticmethod
     def alone(timeout: float = 600) -> "Cluster":
-        return Cluster(Watch(0, 1, timeout), None, None)
+        return Cluster(FailureDetector(0, 1, timeout), None, None)
 
     @staticmethod
     def join(group: "ProcessGroup | None", timeout: float) -> "Cluster":
@@ -50,16 +55,12 @@ class Cluster:
         if not isinstance(group, dist.ProcessGroup):
             raise InvalidArgumentError(f"rank {dist.get_rank()} is not a member of process_group")
         ranks = dist.get_process_group_ranks(group)
-        watch = Watch(dist.get_rank(group), len(ranks), timeout)
-        links = connect(watch, _store_of(group), f"distckpt/{ranks[0]}") if len(ranks) > 1 else None
-        return Cluster(watch, links, ranks)
-
-    def channel(self, name: str) -> Channel:
-        """Each thread that communicates has its own: "caller", "writer" or "mirror"."""
-        return self._channels.setdefault(name, Channel(name, self._links, self.watch))
+        detector = FailureDetector(dist.get_rank(group), len(ranks), timeout)
+        links = connect(detector, _store_of(group), f"distckpt/{ranks[0]}") if len(ranks) > 1 else None
+        return Cluster(detector, links, ranks)
 
     def close(self) -> None:
-        self.watch.close()
+        self.detector.close()
         if self._links:
             self._links.close()
 
@@ -77,20 +78,22 @@ def _store_of(group: "ProcessGroup") -> "Store":
     return group.get_group_store() if public else distributed_c10d._get_process_group_store(group)
 
 
-def connect(watch: Watch, store: "Store", key: str) -> Links:
+def connect(detector: FailureDetector, store: "Store", key: str) -> Links:
     soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
-    if 0 <= soft < (needed := 4 * watch.world + 256):
+    if 0 <= soft < (needed := 4 * detector.world + 256):
         with suppress(OSError, ValueError):
             resource.setrlimit(resource.RLIMIT_NOFILE, (needed if hard < 0 else min(needed, hard), hard))
-    links, deadline = Links(watch.rank), time.monotonic() + watch.timeout
+    links, deadline = Links(detector.rank), time.monotonic() + detector.timeout
     try:
-        watch.start(
-            _follow(links, store, key, deadline) if watch.rank else _lead(links, store, key, watch.world, deadline)
+        detector.start(
+            _follow(links, store, key, deadline)
+            if detector.rank
+            else _lead(links, store, key, detector.world, deadline)
         )
     except BaseException as error:
         links.close()
         if isinstance(error, OSError | RuntimeError):  # the store raises RuntimeError
-            raise PeerError(f"rank {watch.rank} could not meet the other ranks: {error}") from error
+            raise PeerError(f"rank {detector.rank} could not meet the other ranks: {error}") from error
         raise
     return links
 

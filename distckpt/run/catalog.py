@@ -7,8 +7,8 @@ from dataclasses import dataclass, replace
 from datetime import datetime, timezone
 
 from distckpt.errors import CheckpointError, CheckpointNotFoundError, CorruptCheckpointError
-from distckpt.format.folder import Labels, Listing, RunFolder, step_folder
 from distckpt.format.manifest import Commit
+from distckpt.run.folder import Labels, Listing, RunFolder, step_folder
 from distckpt.storage import Storage, open_storage
 
 Location = str | os.PathLike[str]

@@ -15,15 +15,15 @@ from concurrent.futures import Future, wait
 from contextlib import contextmanager, suppress
 from typing import Any, NoReturn, TypeVar
 
-from distckpt.cluster.links import POLL_SECONDS
-from distckpt.cluster.ranks import describe, mask_of
+from distckpt.comm.ranks import describe, mask_of
+from distckpt.comm.transport import POLL_SECONDS
 from distckpt.errors import PeerError
 
 T = TypeVar("T")
 WAITING, STORAGE, AWAY = "waiting", "storage", "away"  # the answers to a roll call
 
 
-class Watch:
+class FailureDetector:
     def __init__(self, rank: int, world: int, timeout: float) -> None:
         self.rank, self.world, self.timeout = rank, world, timeout
         self.failure: str | None = None
@@ -41,15 +41,17 @@ class Watch:
         self._links = links
         threading.Thread(target=self._listen, name="distckpt-watch", daemon=True).start()
 
-    def tick(self) -> None:
+    def report_progress(self) -> None:
         """Note that bytes moved. That holds off every rank's deadline."""
         self._progress = now = time.monotonic()
         if now - self._told > min(self.timeout / 10, 5):
             self._told = now
-            self._tell("tick")
+            self._send("tick")
 
     @contextmanager
-    def waiting(self, channel: str, what: str, peer: int | None) -> Iterator[Callable[[], None]]:
+    def waiting(
+        self, channel: str, what: str, peer: int | None, *, times_out: bool = True
+    ) -> Iterator[Callable[[], None]]:
         """Yields a function to call between polls, which raises PeerError once waiting is hopeless."""
         began = polled = time.monotonic()
         asked, excused = 0.0, False
@@ -64,18 +66,16 @@ class Watch:
                 self.fail(f"rank {self._left[0]} left (it raised an error or ended) and took no part in {what}")
             if self.failure:
                 raise PeerError(self.failure)
-            # A mirror that hangs must not end the training. Whoever waits for the mirror has the deadline.
-            patient = channel == "mirror" and threading.current_thread().name.startswith("distckpt")
-            if not asked and not patient and now > max(began, self._progress) + self.timeout:
+            if not asked and times_out and now > max(began, self._progress) + self.timeout:
                 asked = now
                 whom = "its storage" if peer is None else f"rank {peer}"
                 complaint = f"no progress for {self.timeout:g} s in {what}, where rank {self.rank} waited for {whom}"
                 if self.world == 1:
                     self.fail(complaint)
                 elif self.rank == 0:
-                    self._hear(0, "roll", channel, complaint)
+                    self._handle(0, "roll", channel, complaint)
                 else:
-                    self._tell("roll", channel, complaint)
+                    self._send("roll", channel, complaint)
             elif asked and now > asked + 2 * self._grace + POLL_SECONDS:
                 self.fail(f"no progress for {self.timeout:g} s in {what}: rank 0 is frozen or cut off")
 
@@ -105,12 +105,12 @@ class Watch:
         self.fail(f"rank {self.rank} lost its connection to rank {peer} in {what}: it died, or the network failed")
 
     def fail(self, message: str) -> NoReturn:
-        self._hear(self.rank, "fail", message)
+        self._handle(self.rank, "fail", message)
         raise PeerError(self.failure)
 
     def close(self) -> None:
         """Say how far this rank got, so that whoever expects more of it fails at once, and nobody else does."""
-        self._tell("bye", self.rank, self.finished)
+        self._send("bye", self.rank, self.finished)
         self._closed = True
         # A save that is still in flight is about to lose its lock, so it must neither commit nor prune.
         self.failure = self.failure or "the manager was closed meanwhile"
@@ -118,37 +118,37 @@ class Watch:
             with suppress(OSError):
                 link.shutdown(socket.SHUT_RDWR)
 
-    def _tell(self, *message: Any) -> None:
+    def _send(self, *message: Any) -> None:
         line = json.dumps(message).encode() + b"\n"
         with self._sending:
             for link in list(self._links.values()):
                 with suppress(OSError):  # a broken link is noticed by its reader, a full one by the roll call
                     link.send(line, socket.MSG_DONTWAIT | getattr(socket, "MSG_NOSIGNAL", 0))
 
-    def _hear(self, sender: int, kind: str, *details: Any) -> None:
+    def _handle(self, sender: int, kind: str, *details: Any) -> None:
         hub = self.rank == 0
         if kind == "tick" and hub:
-            self.tick()
+            self.report_progress()
         elif kind == "tick":
             self._progress = time.monotonic()
         elif kind == "fail" and not self.failure:
             # Told first: whoever sees `failure` may close the links at once.
             if hub or sender == self.rank:
-                self._tell(kind, *details)
+                self._send(kind, *details)
             self.failure = self.failure or details[0]
         elif kind == "bye":
             if details[0] == sender:
                 self._links.pop(sender, None)
             if not self._left:
                 if hub:
-                    self._tell(kind, *details)
+                    self._send(kind, *details)
                 self._left = details[0], details[1]
         elif kind == "roll" and not hub:
-            self._tell("here", self._answer(details[0]))
+            self._send("here", self._answer(details[0]))
         elif kind == "roll" and not self._roll:
             answers = {0: self._answer(details[0])}
             self._roll = time.monotonic() + self._grace, details[1], answers
-            self._tell(kind, *details)
+            self._send(kind, *details)
         elif kind == "here" and self._roll:
             self._roll[2][sender] = details[0]
 
@@ -167,7 +167,7 @@ class Watch:
                     if not self._receive(*key.data):
                         selector.unregister(key.fd)
                 if self._roll and (len(self._roll[2]) == self.world or time.monotonic() > self._roll[0]):
-                    self._hear(0, "fail", _verdict(self.world, *self._roll[1:]))
+                    self._handle(0, "fail", _verdict(self.world, *self._roll[1:]))
                     self._roll = None
 
     def _receive(self, peer: int, pending: bytearray) -> bool:
@@ -177,9 +177,9 @@ class Watch:
             data = b""
         *lines, pending[:] = (pending + data).split(b"\n")
         for line in lines:
-            self._hear(peer, *json.loads(line))
+            self._handle(peer, *json.loads(line))
         if not data and peer in self._links and not self._closed:
-            self._hear(self.rank, "fail", f"rank {peer} died, or its connection to rank {self.rank} broke")
+            self._handle(self.rank, "fail", f"rank {peer} died, or its connection to rank {self.rank} broke")
         return bool(data)
 
 

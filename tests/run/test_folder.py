@@ -2,7 +2,7 @@
 
 import pytest
 
-from distckpt.format.folder import Labels, RunFolder
+from distckpt.run.folder import Labels, RunFolder
 from distckpt.storage import open_storage
 from tests.format.records import commit, write_step
 

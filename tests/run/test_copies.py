@@ -5,9 +5,10 @@ from collections import Counter
 import pytest
 
 from distckpt import CheckpointError
-from distckpt.cluster import Channel, Place
-from distckpt.cluster.copies import Original, plan_copies
-from distckpt.cluster.ranks import mask_of
+from distckpt.comm.channel import Channel
+from distckpt.comm.ranks import mask_of
+from distckpt.run.copies import Original, plan_copies
+from distckpt.run.disks import Place
 from tests.support.faults import Job, assert_tidy, intercepted, refuse, shards_of, warnings_logged
 from tests.support.ranks import run_ranks
 

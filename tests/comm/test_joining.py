@@ -11,7 +11,7 @@ import torch
 import torch.distributed as dist
 
 from distckpt import CheckpointError, CheckpointManager, PeerError
-from distckpt.cluster.links import Links
+from distckpt.comm.transport import Links
 from tests.support.faults import Job, assert_tidy, resumed, saved
 from tests.support.ranks import run_ranks
 from tests.support.training import assert_same, contents, tiny_state, train_step

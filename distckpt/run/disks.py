@@ -8,12 +8,12 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from distckpt.cluster.channel import Channel
-from distckpt.cluster.ranks import Ranks, has, lowest, members
+from distckpt.comm import Group
+from distckpt.comm.ranks import Ranks, has, lowest, members
 from distckpt.errors import UnreachableError
-from distckpt.format.catalog import Catalog
-from distckpt.format.folder import Listing, RunFolder, StepFolder
 from distckpt.format.schema import parse
+from distckpt.run.catalog import Catalog
+from distckpt.run.folder import Listing, RunFolder, StepFolder
 from distckpt.storage import Storage
 
 
@@ -43,28 +43,28 @@ class Disks:
         return Disks(places, {index: RunFolder(storage) for index, storage in enumerate(storages)}, 0)
 
     @staticmethod
-    def of_mirror(channel: Channel, storage: Storage) -> "Disks":
-        place = Place(channel.everyone, "", storage.url, 0, shared=True, mirror=True)
-        return Disks([place], {0: RunFolder(storage, channel.watch.tick)}, channel.rank)
+    def of_mirror(group: Group, storage: Storage) -> "Disks":
+        place = Place(group.everyone, "", storage.url, 0, shared=True, mirror=True)
+        return Disks([place], {0: RunFolder(storage, group.report_progress)}, group.rank)
 
     @staticmethod
-    def discover(channel: Channel, storage: Storage, nonce: str | None) -> "Disks":
+    def discover(group: Group, storage: Storage, nonce: str | None) -> "Disks":
         """Find the disks by probe files named after `nonce`; with None, write nothing."""
         host = "" if "://" in storage.url else socket.gethostname()
 
         def introduce() -> list[Any]:
             return [[host, host and _mount_namespace(), storage.identity(), storage.remote], storage.url]
 
-        parts = channel.agree_on_parts(lambda: channel.guarded(introduce))
+        parts = group.agree_on_parts(lambda: group.with_timeout(introduce))
         urls = {rank: part for part, ranks in parts if isinstance(part, str) for rank in members(ranks)}
         seen = [(part, ranks) for part, ranks in parts if isinstance(part, list)]
         places = [
             Place(ranks, part[0], urls[lowest(ranks)], index, part[3]) for index, (part, ranks) in enumerate(seen)
         ]
-        here = next(index for index, place in enumerate(places) if has(place.ranks, channel.rank))
+        here = next(index for index, place in enumerate(places) if has(place.ranks, group.rank))
         if nonce and len(places) > 1:
-            places = _probe(channel, storage, places, here, nonce)
-        return Disks(places, {here: RunFolder(storage, channel.watch.tick)}, channel.rank)
+            places = _probe(group, storage, places, here, nonce)
+        return Disks(places, {here: RunFolder(storage, group.report_progress)}, group.rank)
 
     def __add__(self, other: "Disks") -> "Disks":
         first = len(self.places)
@@ -88,27 +88,27 @@ class Disks:
         """Whether this is the one rank that writes manifests to its disk, and removes files from it."""
         return self.rank == lowest(self.places[self.places[self.here].disk].ranks)
 
-    def survey(self, channel: Channel) -> Catalog:
+    def survey(self, group: Group) -> Catalog:
         """The all_gather of availability: one rank lists each place, and every rank gets the same table."""
 
         def look() -> list[Any]:
             led = [index for index in self.mine if lowest(self.places[index].ranks) == self.rank]
-            return [part for order, index in enumerate(led) for part in _parts(channel, order, self.mine[index])]
+            return [part for order, index in enumerate(led) for part in _parts(group, order, self.mine[index])]
 
         led_by: dict[int, list[int]] = {}
         for index, place in enumerate(self.places):
             led_by.setdefault(lowest(place.ranks), []).append(index)
         listings: list[Listing] = [{} for _ in self.places]
-        for (order, name, plain), ranks in channel.agree_on_parts(look):
+        for (order, name, plain), ranks in group.agree_on_parts(look):
             folder = parse(StepFolder, plain)
             for rank in members(ranks):
                 listings[led_by[rank][order]][name] = folder
         return Catalog(listings)
 
 
-def _parts(channel: Channel, order: int, folder: RunFolder) -> list[Any]:
+def _parts(group: Group, order: int, folder: RunFolder) -> list[Any]:
     try:
-        return [[order, name, found.plain()] for name, found in channel.guarded(folder.scan).items()]
+        return [[order, name, found.plain()] for name, found in group.with_timeout(folder.scan).items()]
     except OSError as error:
         raise UnreachableError(f"cannot list {folder.storage.url}: {error}") from error
 
@@ -120,20 +120,20 @@ def _mount_namespace() -> str:
     return ""
 
 
-def _probe(channel: Channel, storage: Storage, places: list[Place], here: int, nonce: str) -> list[Place]:
-    prefix, leads, written = f".distckpt-probe-{nonce[:16]}-", channel.rank == lowest(places[here].ranks), False
+def _probe(group: Group, storage: Storage, places: list[Place], here: int, nonce: str) -> list[Place]:
+    prefix, leads, written = f".distckpt-probe-{nonce[:16]}-", group.rank == lowest(places[here].ranks), False
     if leads:
         with suppress(OSError):
-            channel.guarded(lambda: storage.write(f"{prefix}{here}", [b""], durable=False))
+            group.with_timeout(lambda: storage.write(f"{prefix}{here}", [b""], durable=False))
             written = True
 
     def look() -> int | None:
-        names = channel.guarded(storage.list) if leads else ()
+        names = group.with_timeout(storage.list) if leads else ()
         numbers = (name.removeprefix(prefix) for name in names if name.startswith(prefix))
         return min([here, *map(int, filter(str.isdigit, numbers))]) if leads else None
 
     try:
-        writable, first_seen = channel.gather(written), channel.agree(look)
+        writable, first_seen = group.gather(written), group.agree(look)
     finally:
         if written:
             with suppress(OSError):
