@@ -1,97 +1,119 @@
-"""Numbers that tell whether two tensors are equal without moving either."""
+"""Numbers that tell whether two tensors are equal without moving either. They are compared, and never stored.
 
-from collections.abc import Sequence
+Host memory is hashed. A device has no hash, so it makes a short summary, which the host hashes: see `_column_sums`.
+"""
+
+from collections.abc import Iterator, Sequence
 from functools import lru_cache
+from math import gcd, isqrt
 
 import torch
 from xxhash import xxh3_64_intdigest
 
-from distckpt.format.geometry import boxes_of_range
 from distckpt.state import tensors
-from distckpt.state.tensors import MEMORY, as_integers, ranges_of
+from distckpt.state.readback import Readback
+from distckpt.state.stored_fingerprints import fingerprint_shares
+from distckpt.state.tensors import as_integers, memory_at, ranges_of
 
-WHOLE_BELOW = 16 << 10  # bytes; a sample would save nothing
 SAMPLES = 128
-WORDS = 1 << 20  # at once on a device, which bounds the memory used there to a few times 8 MB
+_SAMPLED_ABOVE = 16 << 10  # bytes; below, a sample would save nothing
+_SUMMED_ABOVE = 128 << 10  # bytes; below, moving a tensor to the host costs less than launching kernels for it
+_COPY_BYTES = 32 << 20  # at once, of a tensor that must be made contiguous on its device
 
 
 def fingerprints(values: Sequence[torch.Tensor], sampled: Sequence[bool]) -> list[int]:
-    """64 bits for each tensor, computed on its device. Comparable between ranks that hold it in the same way."""
+    """64 bits for each tensor, comparable between ranks that hold it in the same way. It waits once for each device.
+
+    Of a tensor that is `sampled`, only some elements may count, spread over its rows and columns.
+    """
     result = [0] * len(values)
-    on_devices: dict[tuple[torch.device, torch.dtype], list[tuple[int, torch.Tensor]]] = {}
+    readback = Readback()
+    summaries: dict[int, list[int]] = {}
     for index, (tensor, sample) in enumerate(zip(values, sampled, strict=True)):
         if not (nbytes := tensor.nbytes):
             continue
-        if not tensors.is_host_memory(tensor):
-            summary = _sample(tensor) if sample else _sums(tensor)
-            on_devices.setdefault((summary.device, summary.dtype), []).append((index, summary))
-            continue
-        start = tensor.data_ptr() - 1
-        data = MEMORY[start : start + nbytes]
-        # An odd stride visits every byte position of an element.
-        result[index] = xxh3_64_intdigest(
-            data[:: nbytes // SAMPLES | 1].tobytes() if sample and nbytes > WHOLE_BELOW else data
-        )
-    for summaries in on_devices.values():
-        host = torch.cat([summary for _, summary in summaries]).cpu().numpy()  # the one wait for the device
-        offset = 0
-        for index, summary in summaries:
-            result[index] = xxh3_64_intdigest(host[offset : offset + len(summary)].tobytes())
-            offset += len(summary)
+        sample = sample and nbytes > _SAMPLED_ABOVE
+        if tensors.is_host_memory(tensor):
+            data = memory_at(tensor.data_ptr(), nbytes)
+            result[index] = xxh3_64_intdigest(data[:: _sample_step(nbytes)].tobytes() if sample else data)
+        else:
+            summaries[index] = [readback.add(part) for part in _summary(as_integers(tensor), sample)]
+    arrays = readback.arrays()
+    for index, numbers in summaries.items():
+        result[index] = xxh3_64_intdigest(b"".join(arrays[number].tobytes() for number in numbers))
     return result
 
 
-def _sample(tensor: torch.Tensor) -> torch.Tensor:
-    reach = tensor.numel()
-    if not tensor.is_contiguous():  # an expanded tensor has more elements than memory
-        reach = min(reach, 1 + sum((size - 1) * step for size, step in zip(tensor.shape, tensor.stride(), strict=True)))
-    count = min(reach, SAMPLES)
-    return as_integers(tensor).as_strided((count,), (reach // count,))
+@lru_cache(maxsize=1024)
+def _sample_step(length: int) -> int:
+    """It shares no factor with the length, and so none with a row's: the samples fall into different columns."""
+    return next(step for step in range(length // SAMPLES, 0, -1) if gcd(step, length) == 1)
 
 
-def _sums(tensor: torch.Tensor) -> torch.Tensor:
-    """Sums of words times odd 64-bit weights. Words have 32 bits at most, so that changes in two cannot well cancel."""
-    tensor, sums = as_integers(tensor), []
-    per_element = max(tensor.itemsize // 4, 1)
-    for start in range(0, tensor.numel(), WORDS // per_element):
-        parts = [
-            part.reshape(-1) for part in ranges_of(tensor, start, min(start + WORDS // per_element, tensor.numel()))
-        ]
-        words = parts[0].contiguous() if len(parts) == 1 else torch.cat(parts)
-        words = words.unsqueeze(1).view(torch.int32).view(-1) if per_element > 1 else words
-        sums.append((words * _word_weights(words.device)[: len(words)]).sum())
-    return torch.stack(sums)
+def _summary(tensor: torch.Tensor, sample: bool) -> Iterator[torch.Tensor]:
+    """Short one-dimensional tensors on the same device, which change when `tensor` does."""
+    if sample and _is_dense(tensor):
+        step = _sample_step(tensor.numel())
+        yield tensor.as_strided((-(-tensor.numel() // step),), (step,))
+    elif tensor.nbytes <= _SUMMED_ABOVE:
+        yield tensor.reshape(-1)
+    elif tensor.is_contiguous() and tensor.data_ptr() % 8 == tensor.storage_offset() * tensor.itemsize % 8 == 0:
+        yield from _column_sums(tensor.view(-1))
+    else:
+        pieces = -(-tensor.nbytes // _COPY_BYTES)
+        for piece in range(pieces):
+            start, stop = (tensor.numel() * end // pieces for end in (piece, piece + 1))
+            yield from _column_sums_of_copy(tensor, start, stop)
 
 
-@lru_cache(maxsize=4)
-def _word_weights(device: torch.device) -> torch.Tensor:
-    return _weights(0, WORDS, 0, device)
+def _is_dense(tensor: torch.Tensor) -> bool:
+    """Whether its elements fill one stretch of memory, in whatever order."""
+    if tensor.is_contiguous():
+        return True
+    return tensor.permute(sorted(range(tensor.ndim), key=tensor.stride, reverse=True)).is_contiguous()
 
 
-def _weights(start: int, count: int, salt: int, device: torch.device) -> torch.Tensor:
-    """Odd pseudo-random numbers for the positions from `start`, drawn from no generator. Products wrap around."""
-    x = torch.arange(start + 1, start + count + 1, dtype=torch.int64, device=device) + (salt << 48)
-    for multiplier in (0x2545F4914F6CDD1D, 0x5851F42D4C957F2D):
-        x = x * multiplier
-        x = x ^ ((x >> 32) & 0xFFFFFFFF)
-    return x | 1
+def _column_sums_of_copy(tensor: torch.Tensor, start: int, stop: int) -> list[torch.Tensor]:
+    copy, used = tensor.new_empty(stop - start), 0
+    for part in ranges_of(tensor, start, stop):
+        copy[used : used + part.numel()].view(part.shape).copy_(part)
+        used += part.numel()
+    sums, *rest = _column_sums(copy)
+    return [sums, *(view.clone() for view in rest)]  # a view would keep the whole copy alive
+
+
+def _column_sums(flat: torch.Tensor) -> list[torch.Tensor]:
+    """Three kernels and no temporary, whatever the size: the sums, and the last bytes if they fill no word.
+
+    The 64-bit words are laid out in rows of three different lengths, and each column is summed, modulo 2**64. No two
+    words share a column in more than one layout. So a change is missed only if it cancels exactly in three different
+    sets of columns, which takes at least five words: a flipped bit and one or two swaps always show. The numbers of
+    rows have no common factor, so a change that repeats through the tensor, such as all signs flipped, shows too.
+    """
+    data = flat.view(torch.uint8)
+    whole = len(data) // 8
+    words, rest = data[: 8 * whole].view(torch.int64), data[8 * whole :]
+    layouts = _layouts(whole)
+    # The rows overlap by the words that are left over, so that the last one ends with the tensor.
+    widths = [step + whole % step for step in layouts]
+    sums = words.new_empty(sum(widths))
+    for step, width, out in zip(layouts, widths, sums.split(widths), strict=True):
+        torch.sum(words.as_strided((whole // step, width), (step, 1)), dim=0, out=out)
+    return [sums, rest] if len(rest) else [sums]
+
+
+@lru_cache(maxsize=1024)
+def _layouts(words: int) -> tuple[int, ...]:
+    """Three prime lengths of a row, any two of which multiply to over twice `words`, and that leave little over."""
+    steps: list[int] = []
+    for step in range(isqrt(2 * words) + 1, words + 1):
+        fits = words % step <= step // 4 and all(gcd(words // step, words // other) == 1 for other in steps)
+        if fits and all(step % factor for factor in range(2, isqrt(step) + 1)):
+            steps.append(step)
+        if len(steps) == 3:
+            return tuple(steps)
+    raise AssertionError("from a few dozen words on, the primes just below their number fit")
 
 
 def share_of_fingerprint(tensor: torch.Tensor) -> int:
-    """This rank's term of a sum, modulo 2**64, that is the same however the tensor is sharded and wherever it lives.
-
-    Each 32-bit word counts with the product of one weight for each of its coordinates in the whole tensor.
-    """
-    local, offsets = tensors.local_part(tensor)
-    words, total = as_integers(local), torch.zeros((), dtype=torch.int64, device=local.device)
-    for start in range(0, words.numel(), WORDS):
-        for box in boxes_of_range(tuple(words.shape), start, min(start + WORDS, words.numel())):
-            part = words[box.slices()].unsqueeze(-1)
-            part = part.contiguous().view(torch.int32) if part.itemsize > 4 else part
-            corner = [*(a + b for a, b in zip(offsets, box.offsets, strict=True)), 0]
-            if part.shape[-1] == 1 and part.ndim > 1:
-                part = part.squeeze(-1)
-            for dim in reversed(range(part.ndim)):
-                part = (part * _weights(corner[dim], part.shape[dim], dim, part.device)).sum(-1)
-            total += part
-    return int(total) % 2**64
+    return fingerprint_shares([tensor])[0]

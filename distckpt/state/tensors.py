@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from distckpt.errors import UnsupportedValueError
+from distckpt.errors import CheckpointError, UnsupportedValueError
 from distckpt.format.geometry import Box, Grid, Shape, boxes_of_range, cell_box
 from distckpt.format.manifest import ITEM_SIZES
 from distckpt.state import internals
@@ -30,6 +30,16 @@ class Sharding(NamedTuple):
 def is_host_memory(tensor: torch.Tensor) -> bool:
     """Whether the tensor's bytes can be reached by address. All others take a path of torch operations alone."""
     return tensor.is_cpu and tensor.is_contiguous()
+
+
+def memory_at(address: int, nbytes: int) -> memoryview:
+    """A writable view of host memory, at a tenth of the cost of any other way to a tensor's bytes.
+
+    It keeps nothing alive: the caller holds the tensor, and has checked that the bytes lie inside it.
+    """
+    if nbytes and not address:
+        raise CheckpointError("the memory of a tensor has been freed, so it has no values")
+    return MEMORY[address - 1 : address - 1 + nbytes]
 
 
 def is_dtensor(value: object) -> bool:
