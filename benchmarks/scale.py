@@ -25,11 +25,12 @@ from distckpt.comm.failure_detector import FailureDetector
 from distckpt.comm.join import connect
 from distckpt.format.geometry import Box, cell_box
 from distckpt.format.manifest import Commit, Manifest, Shard, dump_manifest, parse_manifest
+from distckpt.format.schema import parse, to_json
 from distckpt.format.shard import BLOCK, blocks_in
 from distckpt.restore.plan import Needs, find_extents, needs_of, plan_transfers
 from distckpt.save.memory import SHARD_BYTES
 from distckpt.save.options import Options, start_saver
-from distckpt.save.plan import Plan, PlannedShard, cut_into_shards, group_tensors, make_plan
+from distckpt.save.plan import Description, Plan, PlannedShard, cut_into_shards, group_tensors, make_plan
 
 
 def tensor_specs(count: int) -> list[list[Any]]:
@@ -42,17 +43,18 @@ def descriptions(world: int, count: int, sharded: bool) -> list[tuple[str, int]]
     """As the ranks' gather returns them: the model, and random state that differs on every rank."""
     grid, cells = ([[0, world]], [[rank] for rank in range(world)]) if sharded else ([], None)
     parts = [[grid, cells, False, tensor_specs(count)], [[], None, True, [["rng/torch", "uint8", [5056]]]]]
-    return [(json.dumps(part), (1 << world) - 1) for part in parts]
+    return [(to_json(Description(*part)), (1 << world) - 1) for part in parts]
 
 
 def plan_save(gathered: list[tuple[str, int]], rank: int) -> tuple[Plan, list[PlannedShard]]:
-    groups = group_tensors((json.loads(text), ranks) for text, ranks in gathered)
+    groups = group_tensors((parse(Description, json.loads(text)), ranks) for text, ranks in gathered)
     plan = make_plan(groups, [()] * len(groups), rank)
     return plan, cut_into_shards(plan, SHARD_BYTES)
 
 
 def build_manifest(world: int, count: int, sharded: bool) -> bytes:
-    groups = group_tensors((json.loads(text), ranks) for text, ranks in descriptions(world, count, sharded))
+    gathered = descriptions(world, count, sharded)
+    groups = group_tensors((parse(Description, json.loads(text)), ranks) for text, ranks in gathered)
     shards = []
     for rank in range(world):
         plan = make_plan(groups, [()] * len(groups), rank)

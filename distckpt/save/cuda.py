@@ -1,4 +1,4 @@
-"""The only parts of staging that are CUDA's own: page-locking, and copying on a side stream."""
+"""The only parts of staging that are CUDA's own: page-locking, copying on a side stream, and timing its queue."""
 
 import ctypes
 import logging
@@ -51,7 +51,7 @@ def side_streams(marks: dict[torch.device, Any]) -> Iterator[None]:
         if marks:
             stack.enter_context(_beside_graph_capture())
         for device, event in marks.items():
-            stream = _stream(device)
+            stream = _stream(device, "copies")
             # The device first: `stream` alone would, on leaving, select GPU 0 and make a context there.
             stack.enter_context(torch.cuda.device(device))
             stack.enter_context(torch.cuda.stream(stream))
@@ -60,6 +60,27 @@ def side_streams(marks: dict[torch.device, Any]) -> Iterator[None]:
         yield
 
 
+class QueuedWork:
+    """Times the kernels that training has launched and the GPUs have not yet run. It never waits for them.
+
+    Training runs ahead of its GPU. While a save waits for those kernels, the GPU is training, so that is no stall.
+    """
+
+    def __init__(self, devices: Iterable[torch.device]) -> None:
+        self._spans: list[tuple[Any, Any]] = []
+        for device in devices:
+            now, done = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
+            now.record(_stream(device, "clock"))  # which has no work, so that this is reached at once
+            done.record(torch.cuda.current_stream(device))
+            self._spans.append((now, done))
+
+    def seconds(self) -> float:
+        """How long they went on running. 0 if they still are: then nothing has waited for them."""
+        ended = [now.elapsed_time(done) / 1000 for now, done in self._spans if now.query() and done.query()]
+        return float(max([0.0, *ended]))
+
+
 @cache
-def _stream(device: torch.device) -> Any:
+def _stream(device: torch.device, purpose: str) -> Any:
+    """One for each device and purpose."""
     return torch.cuda.Stream(device)

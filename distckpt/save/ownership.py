@@ -1,119 +1,174 @@
-"""Find out who owns each tensor, and notice at each save whether that still holds."""
+"""Find out which ranks hold each tensor and whether their values agree, and notice at each save if that has changed."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from itertools import islice
 from typing import Any
 
 import numpy as np
+import numpy.typing as npt
 from xxhash import xxh3_64_hexdigest
 
 from distckpt import comm
-from distckpt.save.plan import Group, Plan, group_tensors, make_plan
+from distckpt.comm.group import Gathered
+from distckpt.save.plan import Description, Group, Plan, group_tensors, make_plan
 from distckpt.state import frozen
 from distckpt.state.capture import Snapshot
 from distckpt.state.encode import Leaf
 from distckpt.state.fingerprints import fingerprints
 
-Prints = dict[int, "np.ndarray[Any, np.dtype[np.uint64]]"]  # by group
+Fingerprints = dict[int, npt.NDArray[np.uint64]]  # by group, one for each of its tensors
+_LONG, _SHORT = "<u8", "<u2"  # how much of a fingerprint travels
+
+
+@dataclass(frozen=True)
+class _StructureChanged:
+    """A rank has other tensors than the plan was made for."""
+
+
+@dataclass(frozen=True)
+class _ReplicaDigest:
+    """Of those tensors of a group that the plan stores once. All who hold the cell should send the same."""
+
+    group: int
+    cell: int
+    digest: str
+
+
+@dataclass(frozen=True)
+class _CellFingerprints:
+    group: int
+    cell: int
+    values: str  # in hex, one for each tensor
+
+
+@dataclass(frozen=True)
+class _FrozenShares:
+    shares: Any  # each a `frozen.Share`, whose term may be too large for a count
+
+
+@dataclass(frozen=True)
+class _Compared:
+    """This rank's part in a group whose replicas are compared."""
+
+    cell: int
+    leaves: list[int]
 
 
 class Ownership:
-    """Keeps the plan for as long as the structure stays and the same tensors agree between ranks."""
+    """Keeps the save plan for as long as the structure stays and the same tensors agree between ranks.
+
+    It belongs to the caller's thread. Each save gathers `report` from all ranks, and passes the result to `update`.
+    """
 
     def __init__(self, ranks: comm.Group, global_ranks: Sequence[int] | None) -> None:
         self._ranks = ranks
         self._rank_of = {rank: index for index, rank in enumerate(global_ranks or [0])}
-        self._structure: object = None
+        self._structure: object = None  # that `plan` was made for
         self._groups: list[Group] = []
-        self._seats: dict[int, tuple[int, list[int]]] = {}  # by compared group: this rank's cell and leaves
-        self._differing: list[list[int]] = []
-        self._prints: Prints | None = None
+        self._compared: dict[int, _Compared] = {}  # by group
+        self._differing: list[list[int]] = []  # for each group, the tensors that differ between replicas
+        self._fingerprints: Fingerprints | None = None  # of this save, if `report` has taken them
         self.plan = Plan((), (), [])
         self.frozen: dict[str, str] = {}
 
-    def testify(self, snapshot: Snapshot) -> list[Any]:
-        """This rank's parts of a save's one gather. Their size does not grow with the tensors that agree."""
-        if self._structure != _structure(snapshot):
-            self._prints = None
-            return [["changed"]]
-        self._prints = self._fingerprints(snapshot)
-        parts: list[Any] = []
-        for group, prints in self._prints.items():
-            cell, split = self._seats[group][0], self._differing[group]
-            parts.append(["agreed", group, cell, xxh3_64_hexdigest(np.delete(prints, split).tobytes())])
-            # Short forms are enough to see that a tensor may have come to agree; a new plan then looks closer.
-            parts += [["differing", group, cell, prints[split].astype("<u2").tobytes().hex()]] if split else []
-        return parts
+    def report(self, captured: Snapshot) -> list[object]:
+        """This rank's messages for a save's one gather. Their size does not grow with the tensors that agree."""
+        self._fingerprints = None
+        if self._structure != _structure(captured):
+            return [_StructureChanged()]
+        messages: list[object] = []
+        for group, values in self._fingerprints_of(captured).items():
+            cell, differing = self._compared[group].cell, self._differing[group]
+            messages.append(_ReplicaDigest(group, cell, xxh3_64_hexdigest(np.delete(values, differing).tobytes())))
+            if differing:
+                # Short forms are enough to see that a tensor may have come to agree; a new plan then looks closer.
+                messages.append(_CellFingerprints(group, cell, values[differing].astype(_SHORT).tobytes().hex()))
+        return messages
 
-    def settle(self, snapshot: Snapshot, testimony: Sequence[Any]) -> bool:
+    def update(self, captured: Snapshot, reports: Gathered) -> bool:
         """Collective if the plan no longer holds. Says whether there is a new one."""
-        if ["changed"] in testimony:
-            self._regroup(snapshot)
-        elif self._holds(testimony):
+        if reports.distinct(_StructureChanged):
+            self._regroup(captured)
+        elif _plan_holds(reports):
             return False
-        self._structure = None
-        prints = self._prints
-        pooled = self._ranks.agree_on_parts(
-            lambda: [
-                [group, self._seats[group][0], values.astype("<u8").tobytes().hex()]
-                for group, values in (self._fingerprints(snapshot) if prints is None else prints).items()
+        self._structure = None  # in case of a failure, so that the next save starts again
+
+        def all_fingerprints() -> list[_CellFingerprints]:
+            return [
+                _CellFingerprints(group, self._compared[group].cell, values.astype(_LONG).tobytes().hex())
+                for group, values in self._fingerprints_of(captured).items()
             ]
-        )
-        found = _disagreements([part for part, _ in pooled], "<u8")
-        self._differing = [np.flatnonzero(found.get(group, ())).tolist() for group in range(len(self._groups))]
+
+        gathered = self._ranks.all_gather("compare replicas", all_fingerprints)
+        differ = _differences(gathered.distinct(_CellFingerprints), _LONG)
+        self._differing = [np.flatnonzero(differ.get(group, ())).tolist() for group in range(len(self._groups))]
         self.plan = make_plan(self._groups, list(map(set, self._differing)), self._ranks.rank)
-        self._structure = _structure(snapshot)
+        self._structure = _structure(captured)
         return True
 
-    def _holds(self, testimony: Sequence[Any]) -> bool:
-        agreed = [(part[1], part[2]) for part in testimony if part[0] == "agreed"]
-        still_differ = _disagreements([part[1:] for part in testimony if part[0] == "differing"], "<u2")
-        return len(set(agreed)) == len(agreed) and all(columns.all() for columns in still_differ.values())
-
-    def _regroup(self, snapshot: Snapshot) -> None:
-        self._structure = self._prints = None
-        pooled = self._ranks.agree_on_parts(lambda: [*self._describe(snapshot.leaves), {"frozen": snapshot.frozen}])
-        self.frozen = frozen.totals(
-            frozen.Share(*s) for part, _ in pooled if type(part) is dict for s in part["frozen"]
+    def _regroup(self, captured: Snapshot) -> None:
+        self._structure = self._fingerprints = None
+        gathered = self._ranks.all_gather(
+            "describe tensors", lambda: [*self._describe(captured.leaves), _FrozenShares(captured.frozen)]
         )
-        self._groups = group_tensors((part, ranks) for part, ranks in pooled if type(part) is list)
-        leaves = {leaf.name: index for index, leaf in enumerate(snapshot.leaves)}
-        self._seats = {
-            index: (seat[1], [leaves[name] for name, _, _ in group.tensors])
+        self.frozen = frozen.totals(
+            frozen.Share(*share) for message in gathered.distinct(_FrozenShares) for share in message.shares
+        )
+        self._groups = group_tensors(gathered.with_ranks(Description))
+        leaves = {leaf.name: index for index, leaf in enumerate(captured.leaves)}
+        self._compared = {
+            index: _Compared(seat[1], [leaves[name] for name, _, _ in group.tensors])
             for index, group in enumerate(self._groups)
             if group.compared and (seat := group.seat(self._ranks.rank))
         }
 
-    def _describe(self, leaves: Sequence[Leaf]) -> list[Any]:
+    def _describe(self, leaves: Sequence[Leaf]) -> list[Description]:
         """One description for each entry and sharding, so that ranks that differ in one still share the others."""
-        found: dict[tuple[str, int, bool], list[Any]] = {}
+        found: dict[tuple[str, int, bool], Description] = {}
         for _, name, dtype, shape, sharding, per_rank in leaves:
             if sharding and sharding.cell is None:
                 continue
-            if (key := (name.partition("/")[0], id(sharding), per_rank)) not in found:
-                cells = sharding and [[self._rank_of[r] for r in cell if r in self._rank_of] for cell in sharding.cells]
-                found[key] = [sharding.grid if sharding else (), cells, per_rank, []]
-            found[key][3].append((name, dtype, shape))
+            key = name.partition("/")[0], id(sharding), per_rank
+            if key not in found and sharding:
+                cells = tuple(tuple(self._rank_of[r] for r in cell if r in self._rank_of) for cell in sharding.cells)
+                found[key] = Description(sharding.grid, cells, per_rank, [])
+            elif key not in found:
+                found[key] = Description((), None, per_rank, [])
+            found[key].tensors.append((name, dtype, shape))
         return list(found.values())
 
-    def _fingerprints(self, snapshot: Snapshot) -> Prints:
-        return {
-            group: np.array(
-                fingerprints([snapshot.leaves[i].local for i in leaves], [snapshot.synchronised[i] for i in leaves]),
-                dtype=np.uint64,
+    def _fingerprints_of(self, captured: Snapshot) -> Fingerprints:
+        """Taken once in a save, and for all groups together, since that waits for the device."""
+        if self._fingerprints is None:
+            leaves = [leaf for compared in self._compared.values() for leaf in compared.leaves]
+            values = iter(
+                fingerprints([captured.leaves[i].local for i in leaves], [captured.synchronised[i] for i in leaves])
             )
-            for group, (_, leaves) in self._seats.items()
-        }
+            self._fingerprints = {
+                group: np.fromiter(islice(values, len(compared.leaves)), np.uint64)
+                for group, compared in self._compared.items()
+            }
+        return self._fingerprints
 
 
-def _structure(snapshot: Snapshot) -> object:
-    return [leaf[1:] for leaf in snapshot.leaves], snapshot.frozen
+def _structure(captured: Snapshot) -> object:
+    return [leaf[1:] for leaf in captured.leaves], captured.frozen
 
 
-def _disagreements(parts: Sequence[Any], dtype: str) -> dict[int, Any]:
-    """From distinct [group, cell, fingerprints]: for each group, whether each tensor differs within any cell."""
+def _plan_holds(reports: Gathered) -> bool:
+    """Whether the tensors that agreed still do, and those that differed still do."""
+    cells = [(message.group, message.cell) for message in reports.distinct(_ReplicaDigest)]
+    differ = _differences(reports.distinct(_CellFingerprints), _SHORT)
+    return len(set(cells)) == len(cells) and all(each.all() for each in differ.values())
+
+
+def _differences(messages: Iterable[_CellFingerprints], dtype: str) -> dict[int, Any]:
+    """For each group, an array that says of each tensor whether the holders of any one cell differ in it."""
     first: dict[tuple[int, int], Any] = {}
     differ: dict[int, Any] = {}
-    for group, cell, text in parts:
-        prints = np.frombuffer(bytes.fromhex(text), dtype)
-        differ[group] = differ.get(group, False) | (prints != first.setdefault((group, cell), prints))
+    for message in messages:
+        values = np.frombuffer(bytes.fromhex(message.values), dtype)
+        reference = first.setdefault((message.group, message.cell), values)
+        differ[message.group] = differ.get(message.group, False) | (values != reference)
     return differ

@@ -41,15 +41,24 @@ class Group:
         return next(seats, None)
 
 
-def group_tensors(descriptions: Iterable[tuple[Any, Ranks]]) -> list[Group]:
-    """A description is [grid, cells or None, per_rank, [[name, dtype, shape], ...]], with the ranks that gave it."""
+@dataclass(frozen=True)
+class Description:
+    """What a rank tells the others about tensors that it holds in one way."""
+
+    grid: Grid
+    cells: Cells | None  # None unless they are DTensors
+    per_rank: bool
+    tensors: Any  # the name, dtype and shape of each: too many to check one by one
+
+
+def group_tensors(descriptions: Iterable[tuple[Description, Ranks]]) -> list[Group]:
+    """Each description comes with the ranks that gave it."""
     meshes: dict[Cells | None, int] = {None: 0}
     holders: dict[tuple[Spec, Grid, bool], dict[int, Ranks]] = {}
-    for (cuts, cells, per_rank, specs), ranks in descriptions:
-        grid = tuple(map(tuple, cuts))
-        mesh = meshes.setdefault(cells and tuple(map(tuple, cells)), len(meshes))
-        for name, dtype, shape in specs:
-            held = holders.setdefault(((name, dtype, tuple(shape)), grid, per_rank), {})
+    for description, ranks in descriptions:
+        mesh = meshes.setdefault(description.cells, len(meshes))
+        for name, dtype, shape in description.tensors:
+            held = holders.setdefault(((name, dtype, tuple(shape)), description.grid, description.per_rank), {})
             held[mesh] = held.get(mesh, 0) | ranks
     listed, groups = list(meshes), {}
     for (spec, grid, per_rank), held in holders.items():

@@ -94,13 +94,14 @@ class Saver:
             snapshots.append(capture(state, self.cluster.world))
             if self.cluster.rank == 0:
                 parts.append(["commit", secrets.token_hex(4), time.time(), self.trained_seconds()])
-            return [*parts, *self.scores.parts(), *self._ownership.testify(snapshots[0])]
+            return [*parts, *self.scores.parts()]
 
         parts = self.caller.agree_on_parts(propose)
         snapshot, commit = snapshots[0], self._commit(parts)
         if not self.locked:
             self._take_directory()
-        if self._ownership.settle(snapshot, [part for part, _ in parts]) or not self._arranged:
+        reports = self.caller.all_gather("ownership", lambda: self._ownership.report(snapshot))
+        if self._ownership.update(snapshot, reports) or not self._arranged:
             self._arranged = False
             self.stager.arrange(self._ownership.plan, snapshot.leaves)
             self._arranged = True

@@ -19,7 +19,7 @@ from distckpt.save.plan import Plan, PlannedShard, cut_into_shards
 from distckpt.state import internals, tensors
 from distckpt.state.capture import Snapshot
 from distckpt.state.encode import Leaf
-from distckpt.state.tensors import MEMORY, as_integers, ranges_of
+from distckpt.state.tensors import as_integers, memory_at, ranges_of
 
 _SMALL = 64 << 10  # bytes that are quicker to copy than to release the GIL for
 _STRIDED_BYTES = 16 << 20  # at once from a tensor that is not contiguous: a device makes a temporary copy of them
@@ -35,13 +35,26 @@ class Staged:
     released: "Future[None]" = field(default_factory=Future)  # once its memory may be used again
 
 
+@dataclass(frozen=True)
+class _MemoryReport:
+    host: str
+    needed: int  # bytes, beyond those that the rank's buffer has
+    available: int
+
+
 class Stager:
+    """Owns the staging buffer and fills it at each save. It belongs to the caller's thread; `arrange` is collective.
+
+    With `overlap`, one background task finishes the copy, and a hook makes the optimizers' next step wait for it.
+    """
+
     def __init__(self, group: Group, overlap: bool) -> None:
         self.buffer = Buffer()
         self.shards: list[PlannedShard] = []
         self.bounded = False  # the shards take turns in two slabs
         self._group, self._overlap = group, overlap
         self._moves: list[list[Move]] = []
+        self._devices: set[torch.device] = set()  # the GPUs that the last save read
         self._warned = False
         self._behind: Future[None] | None = None
         self._hooks: dict[int, tuple[object, Any]] = {}
@@ -49,18 +62,25 @@ class Stager:
     def arrange(self, plan: Plan, leaves: Sequence[Leaf]) -> None:
         """Collective. Lay a new plan out in memory: all of it if the host has room, else two small shards at a time."""
         self.buffer.stop_preparing()
-        host, held = socket.gethostname(), self.buffer.nbytes
-        reports = self._group.agree(lambda: [host, plan.nbytes - held, memory.available_memory()])
-        here = [report for report in reports if report[0] == host]
-        needed, available = sum(max(report[1], 0) for report in here), min(report[2] for report in here)
+        host, needed = socket.gethostname(), max(plan.nbytes - self.buffer.nbytes, 0)
+        gathered = self._group.all_gather(
+            "staging memory", lambda: [_MemoryReport(host, needed, max(memory.available_memory(), 0))]
+        )
+        here = {rank: report for rank, report in gathered.by_rank(_MemoryReport).items() if report.host == host}
+        needed = sum(report.needed for report in here.values())
+        available = min(report.available for report in here.values())
         bound = memory.bounded_shard_bytes(needed, available, len(here))
-        if bound and not self._warned and next(i for i, r in enumerate(reports) if r[0] == host) == self._group.rank:
+        if bound and not self._warned and self._group.rank == min(here):
             self._warned = True
             logging.getLogger("distckpt").warning(
                 "Staging needs %d MB more on %s, where %d MB are available: saves will stall until most of the "
                 "checkpoint is written", needed >> 20, host, available >> 20,
             )  # fmt: skip
-        self._group.agree(lambda: self._lay_out(plan, leaves, bound))
+        self._group.run_on_all("allocate staging memory", lambda: self._lay_out(plan, leaves, bound))
+
+    def queued_work(self) -> cuda.QueuedWork:
+        """Call it as a save begins. The GPUs are those of the previous save."""
+        return cuda.QueuedWork(self._devices)
 
     def _lay_out(self, plan: Plan, leaves: Sequence[Leaf], bound: int | None) -> None:
         self.shards, self.bounded = cut_into_shards(plan, bound or memory.SHARD_BYTES), bound is not None
@@ -84,7 +104,7 @@ class Stager:
         """
         leaves, started = snapshot.leaves, False
         try:
-            devices = {leaf.local.device for leaf in leaves if leaf.local.is_cuda}
+            self._devices = devices = {leaf.local.device for leaf in leaves if leaf.local.is_cuda}
             if self.bounded:
                 started = True
                 start_writing()
@@ -196,8 +216,7 @@ def _copy(moves: Iterable[Move], leaves: Sequence[Leaf], slab: Slab, held: list[
         elif not (address := tensor.data_ptr()) or start + nbytes > tensor.nbytes:
             raise CheckpointError(f"the memory of {leaves[leaf].name} was freed, or shrank, before it was copied")
         elif nbytes < _SMALL:
-            at = address + start - 1
-            buffer[offset : offset + nbytes] = MEMORY[at : at + nbytes]
+            buffer[offset : offset + nbytes] = memory_at(address + start, nbytes)
         else:
             ctypes.memmove(slab.address + offset, address + start, nbytes)
 

@@ -13,7 +13,7 @@ import torch
 
 from distckpt.errors import CheckpointError, CorruptCheckpointError
 from distckpt.state.lazy import LazyTensor
-from distckpt.state.tensors import MEMORY, is_host_memory
+from distckpt.state.tensors import is_host_memory, memory_at
 from distckpt.weights import limits
 
 BLOCK = 16 << 20
@@ -166,7 +166,7 @@ class StoredTensor(LazyTensor):
 
 def _bytes_of(tensor: torch.Tensor) -> memoryview:
     """Going through NumPy would forbid ever resizing the tensor."""
-    return MEMORY[tensor.data_ptr() - 1 :][: tensor.nbytes]
+    return memory_at(tensor.data_ptr(), tensor.nbytes)
 
 
 class ComputedTensor(LazyTensor):
