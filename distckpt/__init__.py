@@ -18,7 +18,7 @@ if TYPE_CHECKING:
     from distckpt.run.catalog import CheckpointInfo as CheckpointInfo
     from distckpt.run.catalog import list_checkpoints as list_checkpoints
     from distckpt.save.pending import PendingSave as PendingSave
-    from distckpt.state.encode import register_type as register_type
+    from distckpt.state.objects.registry import register_type as register_type
     from distckpt.state.wrappers import PerRank as PerRank
     from distckpt.state.wrappers import Trainable as Trainable
     from distckpt.state.wrappers import register_wrapper as register_wrapper
@@ -43,7 +43,7 @@ _HOMES = {
     "Checkpoint": "restore.checkpoint",
     "open_checkpoint": "restore.checkpoint",
     "PendingSave": "save.pending",
-    "register_type": "state.encode",
+    "register_type": "state.objects.registry",
     "PerRank": "state.wrappers",
     "Trainable": "state.wrappers",
     "register_wrapper": "state.wrappers",

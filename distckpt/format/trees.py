@@ -227,6 +227,7 @@ FORMS: dict[str, Form] = {
     "generator": Form((_text, _stored)),
     "module": Form((_module,)),
     "optimizer": Form((_optimizer,)),
+    "object": Form((_text, _anything, _of(dict)), version=2),
 }
 
 

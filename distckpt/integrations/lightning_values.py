@@ -1,24 +1,21 @@
-"""Lightning's checkpoint dict as distckpt entries, with the types that hyper-parameters and callbacks hold."""
+"""Lightning's checkpoint dict as distckpt entries."""
 
-import copy
 import enum
-import sys
 from collections.abc import Mapping
 from dataclasses import dataclass
-from functools import reduce
 from typing import Any
 
-import torch
 from lightning.fabric.utilities.data import AttributeDict
 
 from distckpt.errors import StateMismatchError, UnsupportedValueError
+from distckpt.format.trees import nodes_in
 from distckpt.integrations.named_files import MARK
 from distckpt.restore.checkpoint import Checkpoint
-from distckpt.state.encode import CODECS, MAX_DEPTH, NAMESPACES, Encoder, register_type
+from distckpt.state.encode import Encoder
 from distckpt.state.generators import RNG
-
-# A module calls the classes among its hyper-parameters, so a checkpoint may not name just any.
-_NAMEABLE = (enum.Enum, torch.nn.Module, torch.optim.Optimizer, torch.optim.lr_scheduler.LRScheduler)
+from distckpt.state.objects import check_class
+from distckpt.state.objects.registry import CODECS, register_type
+from distckpt.state.objects.small import CLASS
 
 
 @dataclass(frozen=True)
@@ -36,7 +33,7 @@ class _Entry:
 
 @dataclass(frozen=True)
 class _Named:
-    """A class, or a member of an enum, by its name."""
+    """A class, or a member of an enum, as checkpoints of format 1 name it. It is only read."""
 
     module: str
     qualname: str
@@ -45,7 +42,7 @@ class _Named:
 
 def to_entries(checkpoint: Mapping[Any, Any]) -> dict[str, object]:
     """One entry for each key. The keys that cannot name an entry go into one of their own."""
-    values = {key: _with_names(value) for key, value in checkpoint.items()}
+    values = {key: _without_annealing(value) for key, value in checkpoint.items()}
     other = {key: values.pop(key) for key in checkpoint if type(key) is not str or key in ("", RNG, MARK)}
     return {key: _Entry(value) for key, value in {**values, MARK: other}.items()}
 
@@ -53,53 +50,40 @@ def to_entries(checkpoint: Mapping[Any, Any]) -> dict[str, object]:
 def from_entries(saved: Checkpoint) -> dict[str, Any]:
     if MARK not in saved.entries:
         raise StateMismatchError(f"{saved.info.path} is not a Lightning checkpoint: use distckpt.load_weights")
-    return {**{name: saved.read(name) for name in saved.entries if name not in (RNG, MARK)}, **saved.read(MARK)}
+    for tree in saved.manifest.entries.values():  # `read` would give plain values for a class that is absent
+        for node in nodes_in(tree):
+            if node[0] == "object":
+                check_class(node, moved=False)
+    values = {name: saved.read(name) for name in saved.entries if name != RNG}
+    other = values.pop(MARK)
+    return {**values, **other}
 
 
 def check_savable(value: Any, path: str) -> None:
     try:
-        Encoder().value(_with_names(value), path)
+        Encoder().value(value, path)
     except UnsupportedValueError as error:
         raise UnsupportedValueError(f"{error}, or leave it out with save_hyperparameters(ignore=[...])") from None
 
 
-def _nameable(kind: object) -> bool:
-    return isinstance(kind, type) and (issubclass(kind, _NAMEABLE) or kind in CODECS)
+def _without_annealing(value: Any, depth: int = 0) -> Any:
+    """The state of SWALR has a function under older torch, which its constructor sets anyway.
 
-
-def _with_names(value: Any, depth: int = 0) -> Any:
-    """A copy of the containers, in which classes and members of enums are names."""
-    kind = type(value)
-    if depth > MAX_DEPTH or (kind in CODECS and kind is not AttributeDict):
-        return value
-    if isinstance(value, enum.Enum) and "<locals>" not in kind.__qualname__:
-        return _Named(kind.__module__, kind.__qualname__, (_with_names(value.value, depth + 1),))
-    if _nameable(value) and "<locals>" not in value.__qualname__:
-        return _Named(value.__module__, value.__qualname__, ())
-    if kind in (list, tuple, set, frozenset):
-        return kind(_with_names(item, depth + 1) for item in value)
-    if kind in NAMESPACES.values():
-        return kind(**_with_names(vars(value), depth + 1))
-    if isinstance(value, dict) and (kind is AttributeDict or kind.__module__ in ("builtins", "collections")):
-        result = copy.copy(value)  # with its `_metadata` or its factory
-        result.clear()
-        for key, item in value.items():
-            if not (callable(item) and key == "anneal_func"):  # in SWALR under older torch; its constructor sets it
-                result[_with_names(key, depth + 1)] = _with_names(item, depth + 1)
-        return result
+    It lies in a list of schedulers' states, or in a callback's state.
+    """
+    if type(value) is dict and depth < 3:
+        kept = {key: item for key, item in value.items() if not (callable(item) and key == "anneal_func")}
+        return {key: _without_annealing(item, depth + 1) for key, item in kept.items()}
+    if type(value) is list and depth == 0:
+        return [_without_annealing(item, depth + 1) for item in value]
     return value
 
 
 def _look_up(fields: Any) -> Any:
-    """Only among what is already imported: a checkpoint cannot make code run."""
     module, qualname, values = fields
-    found: Any = sys.modules.get(module)
-    found = reduce(lambda outer, name: getattr(outer, "__dict__", {}).get(name), qualname.split("."), found)
-    if not _nameable(found) or (values and not issubclass(found, enum.Enum)):
-        raise StateMismatchError(
-            f"the checkpoint names {module}.{qualname}, which is not an imported enum, module, optimizer, scheduler "
-            "or registered type: import it before loading"
-        )
+    found = CLASS.build(type, f"{module}:{qualname}", {})
+    if values and not issubclass(found, enum.Enum):
+        raise StateMismatchError(f"the checkpoint names a member of {module}.{qualname}, which is not an enum")
     return found(values[0]) if values else found
 
 

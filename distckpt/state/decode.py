@@ -13,8 +13,10 @@ from distckpt.errors import StateMismatchError
 from distckpt.format.trees import is_flat
 from distckpt.format.trees import nodes_in as nodes_in
 from distckpt.format.trees import tag_of as tag_of
-from distckpt.state import internals
-from distckpt.state.encode import CODECS, FACTORIES, MAPPINGS, NAMESPACES, PATHS, SEQUENCES, Codec, Node
+from distckpt.state import internals, objects
+from distckpt.state.encode import FACTORIES, MAPPINGS, NAMESPACES, PATHS, SEQUENCES, Node
+from distckpt.state.objects.plain import without_classes
+from distckpt.state.objects.registry import codec_named as codec_named
 
 # Tags whose fields are decoded as they are even by a lazy reader; the others need the bytes of their tensors.
 _TRANSPARENT = {
@@ -35,15 +37,6 @@ def options_of(node: Node) -> dict[str, Any]:
     return node[2] if node[0] == "tensor" and len(node) > 2 else {}
 
 
-def codec_named(name: str) -> Codec:
-    """A class that moved to another module, as from a script into a package, is still found if its name is unique."""
-    codecs = [codec for codec in reversed(CODECS.values()) if codec.name == name]
-    alike = [codec for codec in CODECS.values() if codec.name.rpartition(".")[2] == name.rpartition(".")[2]]
-    if not codecs and len(alike) != 1:
-        raise StateMismatchError(f"the checkpoint holds a {name}: call distckpt.register_type for it before loading")
-    return (codecs or alike)[0]
-
-
 def _no_tensors(node: Node) -> torch.Tensor:
     raise ValueError(f"a tensor, {node[1]}, where none can be")
 
@@ -51,10 +44,18 @@ def _no_tensors(node: Node) -> torch.Tensor:
 def decode(
     node: Node, fetch: Callable[[Node], torch.Tensor] = _no_tensors, lazily: Callable[[Node], Any] | None = None
 ) -> Any:
-    """`fetch` gives the tensor for a "tensor" node. `lazily` stands in for it wherever the bytes are not needed."""
+    """`fetch` gives the tensor for a "tensor" node. `lazily` stands in for it wherever the bytes are not needed.
+
+    A lazy reader wants the weights, and must not be stopped by a class that only the training script knows. It gets
+    the contents of every object.
+    """
+    return _decode(without_classes(node) if lazily else node, fetch, lazily)
+
+
+def _decode(node: Node, fetch: Callable[[Node], torch.Tensor], lazily: Callable[[Node], Any] | None) -> Any:
     kind = type(node)
     if kind is dict:
-        return {key: decode(item, fetch, lazily) for key, item in node.items()}
+        return {key: _decode(item, fetch, lazily) for key, item in node.items()}
     if kind is not list:
         return node
     tag = node[0]
@@ -63,12 +64,11 @@ def decode(
     if tag in SEQUENCES and is_flat(node):
         return SEQUENCES[tag](node[1:])
     if lazily and tag in ("parameter", "variable"):
-        return decode(node[1], fetch, lazily)
-    fields = [decode(field, fetch, lazily if tag in _TRANSPARENT else None) for field in node[1:]]
+        return _decode(node[1], fetch, lazily)
+    fields = [_decode(field, fetch, lazily if tag in _TRANSPARENT else None) for field in node[1:]]
     if tag in SEQUENCES:
         return SEQUENCES[tag](fields)
     if tag == "custom":
-        # A lazy reader wants the weights, and must not be stopped by a type that only the training script knows.
         return fields[1] if lazily else _custom(*fields)
     return _BUILDERS[tag](*fields)
 
@@ -79,6 +79,11 @@ def _custom(name: str, plain: Any) -> Any:
         return codec.decode(plain)
     except Exception as error:  # the program's fault, so no reason to go back to an older step
         raise StateMismatchError(f"the decode function of {name} failed: {type(error).__name__}: {error}") from error
+
+
+def _object(name: str, contents: Any, details: dict[str, Any]) -> Any:
+    cls, kind = objects.resolve(name)
+    return kind.build(cls, contents, details)
 
 
 def _exactly(kind: Any, value: Any) -> Any:
@@ -181,6 +186,7 @@ _BUILDERS: dict[str, Callable[..., Any]] = {
     "mkldnn": lambda dense: dense.to_mkldnn(),
     "sparse": _sparse,
     "quantized": _quantized,
+    "object": _object,
     "module": lambda saved: _mapping(collections.OrderedDict, saved["state"], saved["metadata"]),
     "optimizer": _optimizer,
     "stateful": lambda value: value,

@@ -17,9 +17,12 @@ import torch
 
 from distckpt.errors import UnsupportedValueError
 from distckpt.format.trees import TORCH_NAMES
-from distckpt.state import internals
+from distckpt.state import internals, objects
 from distckpt.state.mentions import MAX_DEPTH as MAX_DEPTH
 from distckpt.state.mentions import Mentions, too_deep
+from distckpt.state.objects.classes import registration_line
+from distckpt.state.objects.records import has_only_attributes
+from distckpt.state.objects.registry import CODECS as CODECS
 from distckpt.state.tensors import DTYPE_NAMES, Sharding, is_dtensor, sharding_of
 
 Node = Any
@@ -31,23 +34,6 @@ NAMESPACES = {kind.__name__: kind for kind in (argparse.Namespace, types.SimpleN
 PATHS = {kind.__name__: kind for kind in (pathlib.PosixPath, pathlib.PurePosixPath, pathlib.PureWindowsPath)}
 MAPPINGS = {kind.__name__: kind for kind in (dict, collections.OrderedDict, collections.Counter)}
 FACTORIES = {kind.__name__: kind for kind in (int, float, bool, str, bytes, collections.deque)} | SEQUENCES | MAPPINGS
-
-
-class Codec(NamedTuple):
-    name: str
-    encode: Callable[[Any], Any]
-    decode: Callable[[Any], Any]
-
-
-CODECS: dict[type, Codec] = {}
-
-
-def register_type(cls: type, encode: Callable[[Any], Any], decode: Callable[[Any], Any]) -> None:
-    """Let values of exactly this type be saved: `encode` turns one into plain values, and `decode` turns them back."""
-    if not isinstance(cls, type) or not callable(encode) or not callable(decode):
-        raise TypeError("register_type takes a class and two functions")
-    CODECS.pop(cls, None)
-    CODECS[cls] = Codec(f"{cls.__module__}.{cls.__qualname__}", encode, decode)
 
 
 class Leaf(NamedTuple):
@@ -250,7 +236,19 @@ class Encoder:
             data = array_bytes(value)
             stored = self.raw(value.tobytes(), path) if data is None else self.tensor(data, path)
             return ["ndarray", dtype, ["tuple", *value.shape], bool(np.isfortran(value)), stored]
-        raise _refusal(value, path)
+        return self.instance(value, path, depth, self.value)
+
+    def instance(self, value: Any, path: str, depth: int, encode: Callable[[Any, str, int], Node]) -> Node:
+        """An instance of one of the program's classes, with `encode` applied to its contents."""
+        described = objects.describe(value)
+        if described is None:
+            raise _refusal(value, path)
+        name, kind = described
+        try:
+            contents, details = kind.split(value)
+        except UnsupportedValueError as error:
+            raise UnsupportedValueError(f"{path}: {error}") from None
+        return ["object", name, encode(contents, path, depth + 1), self.value(details, path, depth + 1)]
 
 
 def stand_for_themselves(items: Collection[Any]) -> bool:
@@ -294,8 +292,16 @@ def is_dense(shape: tuple[int, ...], strides: tuple[int, ...]) -> bool:
 
 
 def _refusal(value: object, path: str) -> UnsupportedValueError:
-    kind = f"{type(value).__module__}.{type(value).__qualname__}".removeprefix("builtins.")
+    cls = type(value)
+    kind = f"{cls.__module__}.{cls.__qualname__}".removeprefix("builtins.")
+    problem = f"{path} is a {kind}{' of objects' if cls is np.ndarray else ''}, which cannot be saved without pickle"
+    if isinstance(value, type):
+        problem = f"{path} is the class {value.__qualname__}, which is saved by its name only if it is registered"
+        cls = value
+    if has_only_attributes(cls) and cls is not object:
+        return UnsupportedValueError(
+            f"{problem}. To save it by its attributes, add to the script `{registration_line(cls)}`"
+        )
     return UnsupportedValueError(
-        f"{path} is a {kind}{' of objects' if isinstance(value, np.ndarray) else ''}, which cannot be saved without "
-        "pickle. Turn it into plain values, or call distckpt.register_type(cls, encode, decode)"
+        f"{problem}. Turn it into plain values, or call distckpt.register_type(cls, encode, decode)"
     )

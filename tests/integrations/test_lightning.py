@@ -316,7 +316,7 @@ def test_a_hyper_parameter_that_needs_pickle_is_refused_before_training(tmp_path
 def test_a_checkpoint_cannot_name_other_code(tmp_path, named):
     plugin = DistckptIO()
     plugin.save_checkpoint({"class": lightning_values._Named(*named)}, tmp_path / "a.ckpt")
-    with pytest.raises(distckpt.StateMismatchError, match="not an imported enum"):
+    with pytest.raises(distckpt.StateMismatchError, match=r"has not loaded|is not an enum"):
         plugin.load_checkpoint(tmp_path / "a.ckpt")
     plugin.teardown()
 

@@ -3,7 +3,6 @@
 import argparse
 import collections
 import dataclasses
-import enum
 import pathlib
 import tempfile
 import types
@@ -184,8 +183,13 @@ def test_extremes_of_size(tmp_path):
     assert read(tmp_path, "values")["inner"][0] == values
 
 
-class Colour(enum.Enum):
-    RED = 1
+class Colour:
+    """Like an enum, but of no kind that distckpt knows."""
+
+    name = "RED"
+
+
+Colour.RED = Colour()
 
 
 def a_cycle():
@@ -204,7 +208,6 @@ class Tagged(torch.Tensor):
         object(),
         Colour.RED,
         len,
-        collections.namedtuple("Point", "x")(1),
         collections.defaultdict(lambda: 3),
         np.array([None]),
         np.ma.array([1]),
@@ -250,7 +253,7 @@ class Config:
 @pytest.fixture
 def registry():
     before = dict(CODECS)
-    distckpt.register_type(Colour, lambda colour: colour.name, lambda name: Colour[name])
+    distckpt.register_type(Colour, lambda colour: colour.name, lambda name: getattr(Colour, name))
     distckpt.register_type(Config, vars, lambda fields: Config(**fields))
     yield
     CODECS.clear()
