@@ -1,11 +1,13 @@
 """What distckpt needs from a place that holds files."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import closing
 from typing import NamedTuple
 
 # Direct I/O needs addresses, offsets and lengths that are multiples of this.
 ALIGNMENT = 4096
+_DUPLICATE_BYTES = 8 << 20
 
 
 class Item(NamedTuple):
@@ -50,6 +52,14 @@ class Storage(ABC):
     def list(self, folder: str = "") -> dict[str, Item]:
         """What is directly inside `folder` now, by bare name; empty if there is no such folder."""
 
+    def names(self) -> set[str]:
+        """The names at the top level. Where a listing costs a call for each item, this does not."""
+        return set(self.list())
+
+    def is_link(self, name: str) -> bool:
+        """Whether this is a symbolic link. What lies behind one can be read, but every change to it is refused."""
+        return False
+
     @abstractmethod
     def open(self, name: str, *, cached: bool = False) -> Reader:
         """Open a file. `cached` says that other processes of this host are about to read the same bytes."""
@@ -69,6 +79,26 @@ class Storage(ABC):
     @abstractmethod
     def remove(self, name: str, *, durable: bool = False) -> bool:
         """Remove a file, and say whether it was there."""
+
+    def remove_if_unchanged(self, name: str, stamp: str) -> None:
+        """Remove a file durably, unless it has been replaced since a listing gave it this stamp."""
+        folder, _, file = name.rpartition("/")
+        item = self.list(folder).get(file)
+        if item and item.stamp == stamp:
+            self.remove(name, durable=True)
+
+    def duplicate(self, name: str, new_name: str) -> None:
+        """Give a file's contents a second name, durably."""
+
+        def blocks(reader: Reader) -> Iterator[memoryview]:
+            buffer = memoryview(bytearray(min(reader.size, _DUPLICATE_BYTES)))
+            for offset in range(0, reader.size, _DUPLICATE_BYTES):
+                block = buffer[: reader.size - offset]
+                reader.read_into(offset, block)
+                yield block
+
+        with closing(self.open(name)) as reader:
+            self.write(new_name, blocks(reader))
 
     @abstractmethod
     def remove_folder(self, folder: str) -> None:

@@ -49,6 +49,23 @@ class LocalStorage(Storage):
             _refuse_dangling_link(self._root)
             return {}
 
+    def names(self) -> set[str]:
+        try:
+            return set(os.listdir(self._root))
+        except FileNotFoundError:
+            _refuse_dangling_link(self._root)
+            return set()
+
+    def is_link(self, name: str) -> bool:
+        return os.path.islink(self.path(name))
+
+    def _refuse_link(self, name: str) -> None:
+        """A linked folder belongs to someone else, such as another run."""
+        while name := name.rpartition("/")[0]:
+            if self.is_link(name):
+                advice = "A link, and nothing is changed through one: remove it, or put a copy in its place"
+                raise OSError(errno.EPERM, advice, self.path(name))
+
     def open(self, name: str, *, cached: bool = False) -> Reader:
         return DiskFile(self.path(name), os.O_RDONLY, direct=not cached)
 
@@ -64,8 +81,9 @@ class LocalStorage(Storage):
         return bytes(data)
 
     def write(self, name: str, blocks: Iterable[bytes | memoryview], *, durable: bool = True) -> None:
+        self._refuse_link(name)
         path = self._root / name
-        temporary = f"{path}.{os.urandom(4).hex()}.tmp"
+        temporary = _temporary_name(path)
         file = self._create(temporary)
         try:
             with closing(file):
@@ -108,6 +126,7 @@ class LocalStorage(Storage):
         self._anchored = True
 
     def remove(self, name: str, *, durable: bool = False) -> bool:
+        self._refuse_link(name)
         try:
             os.unlink(self.path(name))
         except FileNotFoundError:
@@ -115,6 +134,34 @@ class LocalStorage(Storage):
         if durable:
             _sync_folder((self._root / name).parent)
         return True
+
+    def remove_if_unchanged(self, name: str, stamp: str) -> None:
+        # No call compares and unlinks at once. So the file is taken out of the way, and put back if it is another.
+        self._refuse_link(name)
+        path = self._root / name
+        taken = _temporary_name(path)
+        try:
+            os.rename(path, taken)
+        except FileNotFoundError:
+            return
+        with suppress(FileNotFoundError):  # a running job removes temporary files
+            if _stamp(os.stat(taken)) != stamp and not os.path.lexists(path):
+                os.rename(taken, path)
+            else:
+                os.unlink(taken)
+        _sync_folder(path.parent)
+
+    def duplicate(self, name: str, new_name: str) -> None:
+        self._refuse_link(new_name)
+        target = self._root / new_name
+        self._make(target.parent)
+        try:
+            os.link(self.path(name), target)
+        except FileNotFoundError:
+            raise
+        except OSError:  # no hard links here, or the name is taken
+            super().duplicate(name, new_name)
+        self._sync_folders(target)
 
     def remove_folder(self, folder: str) -> None:
         try:
@@ -137,7 +184,15 @@ def _describe(entry: os.DirEntry[str]) -> Item | None:
         if error.errno in (errno.ENOENT, errno.ESTALE) or entry.is_symlink():
             return None
         raise
-    return Item(stat.S_ISDIR(status.st_mode), status.st_size, f"{status.st_ino}:{status.st_mtime_ns}:{status.st_size}")
+    return Item(stat.S_ISDIR(status.st_mode), status.st_size, _stamp(status))
+
+
+def _stamp(status: os.stat_result) -> str:
+    return f"{status.st_ino}:{status.st_mtime_ns}:{status.st_size}"
+
+
+def _temporary_name(path: Path) -> str:
+    return f"{path}.{os.urandom(4).hex()}.tmp"
 
 
 def _refuse_dangling_link(path: Path) -> None:
