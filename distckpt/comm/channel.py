@@ -7,10 +7,9 @@ from contextlib import contextmanager
 from typing import NoReturn
 
 from distckpt.comm.failure_detector import FailureDetector
-from distckpt.comm.transport import POLL_SECONDS, Links
+from distckpt.comm.messages import frame, read_frame
+from distckpt.comm.transport import NO_SIGNAL, POLL_SECONDS, Links
 from distckpt.errors import PeerError
-
-_NO_SIGNAL = getattr(socket, "MSG_NOSIGNAL", 0)
 
 
 class Channel:
@@ -35,17 +34,17 @@ class Channel:
         self._broken: str | None = None
 
     def send_message(self, peer: int, message: bytes) -> None:
-        self.send(peer, len(message).to_bytes(8, "little") + message)
+        self.send(peer, frame(message))
 
     def receive_message(self, peer: int) -> bytes:
-        length = bytearray(8)
-        self.receive(peer, memoryview(length))
-        message = bytearray(int.from_bytes(length, "little"))
-        self.receive(peer, memoryview(message))
-        return bytes(message)
+        def fill(buffer: memoryview) -> int:
+            self.receive(peer, buffer)
+            return len(buffer)
+
+        return read_frame(fill)
 
     def send(self, peer: int, buffer: bytes | memoryview) -> None:
-        self._move(peer, memoryview(buffer), lambda view: self._outgoing(peer).send(view, _NO_SIGNAL))
+        self._move(peer, memoryview(buffer), lambda view: self._outgoing(peer).send(view, NO_SIGNAL))
 
     def receive(self, peer: int, buffer: memoryview) -> None:
         self._move(peer, memoryview(buffer), lambda view: self._incoming(peer).recv_into(view, 0, socket.MSG_WAITALL))

@@ -1,21 +1,21 @@
 """Tells slow from frozen from dead, and names the ranks at fault.
 
-Every rank keeps one connection to rank 0, which passes on the news: progress, departures and failures. A connection
-that breaks is a death. A wait that outlasts the timeout with no progress anywhere asks rank 0 for a roll call.
+Rank 0 passes the news on to all ranks: progress, departures and failures. A connection to rank 0 that breaks is a
+death. A wait that outlasts the timeout with no progress anywhere asks rank 0 for a roll call.
 """
 
-import json
-import selectors
 import socket
 import threading
 import time
 from collections import Counter
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future, wait
-from contextlib import contextmanager, suppress
-from typing import Any, NoReturn, TypeVar
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import NoReturn, TypeVar
 
 from distckpt.comm.ranks import describe, mask_of
+from distckpt.comm.star import Disconnected, Star
 from distckpt.comm.transport import POLL_SECONDS
 from distckpt.errors import PeerError
 
@@ -23,61 +23,115 @@ T = TypeVar("T")
 WAITING, STORAGE, AWAY = "waiting", "storage", "away"  # the answers to a roll call
 
 
+@dataclass(frozen=True)
+class Progress:
+    """Bytes have moved on some rank."""
+
+
+@dataclass(frozen=True)
+class Failure:
+    reason: str
+
+
+@dataclass(frozen=True)
+class Departure:
+    """A rank has closed its manager. Only those who expect more collectives of it have cause to fail."""
+
+    rank: int
+    finished: dict[str, int]  # its collectives, by channel
+
+
+@dataclass(frozen=True)
+class RollCall:
+    """A wait has timed out. Sent to rank 0, and by rank 0 to all."""
+
+    channel: str
+    complaint: str
+
+
+@dataclass(frozen=True)
+class RollCallAnswer:
+    activity: str  # WAITING, STORAGE or AWAY
+
+
+@dataclass
+class _OpenRollCall:
+    complaint: str
+    deadline: float
+    answers: dict[int, str]
+
+
 class FailureDetector:
+    """One rank's knowledge of the other ranks' health. Every wait for a peer or for storage goes through it.
+
+    Any thread may use it, and nothing in it is collective. The first failure is final: `failure` holds its reason, all
+    ranks are told, and every wait raises it as a PeerError.
+    """
+
     def __init__(self, rank: int, world: int, timeout: float) -> None:
-        self.rank, self.world, self.timeout = rank, world, timeout
+        self.rank = rank
+        self.world = world
+        self.timeout = timeout
         self.failure: str | None = None
-        self.finished: Counter[str] = Counter()  # gathers, by channel
-        self._grace = min(max(timeout / 10, 1.0), 2.0)  # for ranks to answer a roll call
-        self._links: dict[int, socket.socket] = {}
-        self._sending = threading.Lock()
+        self.finished: Counter[str] = Counter()  # collectives, by channel
+        self._grace = min(max(timeout / 10, 1.0), 2.0)  # for news to arrive, and for ranks to answer a roll call
         self._waiting: dict[int, str] = {}  # thread -> channel, or STORAGE
-        self._progress = self._told = -timeout
-        self._left: tuple[int, dict[str, int]] | None = None  # the first rank to leave, and its `finished`
-        self._roll: tuple[float, str, dict[int, str]] | None = None  # end, complaint, answers
-        self._closed = False
+        self._progress_at = -timeout
+        self._progress_sent_at = -timeout
+        self._first_departure: Departure | None = None
+        self._departed: set[int] = set()
+        self._roll_call: _OpenRollCall | None = None  # on rank 0
+        self.star = Star()
+        self.star.subscribe(Progress, self._on_progress)
+        self.star.subscribe(Failure, self._on_failure)
+        self.star.subscribe(Departure, self._on_departure)
+        self.star.subscribe(Disconnected, self._on_disconnected)
+        self.star.subscribe(RollCall, self._on_roll_call)
+        self.star.subscribe(RollCallAnswer, self._on_roll_call_answer)
 
     def start(self, links: dict[int, socket.socket]) -> None:
-        self._links = links
-        threading.Thread(target=self._listen, name="distckpt-watch", daemon=True).start()
+        self.star.start(links, self._conclude_roll_call)
 
     def report_progress(self) -> None:
         """Note that bytes moved. That holds off every rank's deadline."""
-        self._progress = now = time.monotonic()
-        if now - self._told > min(self.timeout / 10, 5):
-            self._told = now
-            self._send("tick")
+        now = time.monotonic()
+        self._progress_at = now
+        if now - self._progress_sent_at > min(self.timeout / 10, 5):
+            self._progress_sent_at = now
+            self.star.send(Progress())
 
     @contextmanager
     def waiting(
-        self, channel: str, what: str, peer: int | None, *, times_out: bool = True
+        self, channel: str, what: str, peer: int | None, *, times_out: bool = True, collective: bool = True
     ) -> Iterator[Callable[[], None]]:
-        """Yields a function to call between polls, which raises PeerError once waiting is hopeless."""
-        began = polled = time.monotonic()
-        asked, excused = 0.0, False
+        """Yields a function to call between polls, which raises PeerError once waiting is hopeless.
+
+        Args:
+            peer: The rank that is waited for, or None for this rank's storage.
+            collective: The wait for a peer is part of a collective, which cannot end if a rank left before it.
+        """
+        began = polled_at = time.monotonic()
+        timed_out_at: float | None = None
+        was_suspended = False
 
         def check() -> None:
-            nonlocal began, polled, asked, excused
+            nonlocal began, polled_at, timed_out_at, was_suspended
             now = time.monotonic()
-            if now - polled > self.timeout / 2 + POLL_SECONDS and not excused:
-                began, excused = now, True  # this process was suspended, as a scheduler does to a whole job
-            polled = now
-            if self._left and peer is not None and self._left[1].get(channel, 0) <= self.finished[channel]:
-                self.fail(f"rank {self._left[0]} left (it raised an error or ended) and took no part in {what}")
+            if now - polled_at > self.timeout / 2 + POLL_SECONDS and not was_suspended:
+                # This process did not run, as when a scheduler suspends a whole job. The clock starts again, once.
+                began = now
+                was_suspended = True
+            polled_at = now
+            if collective and peer is not None:
+                self._fail_if_a_rank_left_before(channel, what)
             if self.failure:
                 raise PeerError(self.failure)
-            if not asked and times_out and now > max(began, self._progress) + self.timeout:
-                asked = now
-                whom = "its storage" if peer is None else f"rank {peer}"
-                complaint = f"no progress for {self.timeout:g} s in {what}, where rank {self.rank} waited for {whom}"
-                if self.world == 1:
-                    self.fail(complaint)
-                elif self.rank == 0:
-                    self._handle(0, "roll", channel, complaint)
-                else:
-                    self._send("roll", channel, complaint)
-            elif asked and now > asked + 2 * self._grace + POLL_SECONDS:
-                self.fail(f"no progress for {self.timeout:g} s in {what}: rank 0 is frozen or cut off")
+            if timed_out_at is not None:
+                if now > timed_out_at + 2 * self._grace + 1:
+                    self.fail(f"no progress for {self.timeout:g} s in {what}: rank 0 is frozen or cut off")
+            elif times_out and now > max(began, self._progress_at) + self.timeout:
+                timed_out_at = now
+                self._ask_for_roll_call(channel, what, peer)
 
         self._waiting[threading.get_ident()] = STORAGE if peer is None else channel
         try:
@@ -98,97 +152,103 @@ class FailureDetector:
     def lost(self, peer: int, what: str) -> NoReturn:
         """A connection broke. Its rank may only have given up on another, so the news gets a moment to arrive."""
         deadline = time.monotonic() + self._grace
-        while not (self.failure or self._left) and time.monotonic() < deadline:
+        while not (self.failure or self._first_departure) and time.monotonic() < deadline:
             time.sleep(0.01)
-        if self._left:
-            self.fail(f"rank {self._left[0]} left (it raised an error or ended) and took no part in {what}")
+        if self._first_departure:
+            self.fail(_left(self._first_departure, what))
         self.fail(f"rank {self.rank} lost its connection to rank {peer} in {what}: it died, or the network failed")
 
-    def fail(self, message: str) -> NoReturn:
-        self._handle(self.rank, "fail", message)
+    def fail(self, reason: str) -> NoReturn:
+        """Tell all ranks, and raise the first failure that this rank knows of."""
+        self._on_failure(self.rank, Failure(reason))
         raise PeerError(self.failure)
 
     def close(self) -> None:
         """Say how far this rank got, so that whoever expects more of it fails at once, and nobody else does."""
-        self._send("bye", self.rank, self.finished)
-        self._closed = True
+        self.star.close(Departure(self.rank, dict(self.finished)))
         # A save that is still in flight is about to lose its lock, so it must neither commit nor prune.
         self.failure = self.failure or "the manager was closed meanwhile"
-        for link in list(self._links.values()):
-            with suppress(OSError):
-                link.shutdown(socket.SHUT_RDWR)
 
-    def _send(self, *message: Any) -> None:
-        line = json.dumps(message).encode() + b"\n"
-        with self._sending:
-            for link in list(self._links.values()):
-                with suppress(OSError):  # a broken link is noticed by its reader, a full one by the roll call
-                    link.send(line, socket.MSG_DONTWAIT | getattr(socket, "MSG_NOSIGNAL", 0))
+    def _fail_if_a_rank_left_before(self, channel: str, what: str) -> None:
+        departure = self._first_departure
+        if departure and departure.finished.get(channel, 0) <= self.finished[channel]:
+            self.fail(_left(departure, what))
 
-    def _handle(self, sender: int, kind: str, *details: Any) -> None:
-        hub = self.rank == 0
-        if kind == "tick" and hub:
+    def _ask_for_roll_call(self, channel: str, what: str, peer: int | None) -> None:
+        whom = "its storage" if peer is None else f"rank {peer}"
+        complaint = f"no progress for {self.timeout:g} s in {what}, where rank {self.rank} waited for {whom}"
+        if self.world == 1:
+            self.fail(complaint)
+        elif self.rank == 0:
+            self._on_roll_call(0, RollCall(channel, complaint))
+        else:
+            self.star.send(RollCall(channel, complaint))
+
+    def _on_progress(self, sender: int, _: Progress) -> None:
+        if self.rank == 0:
             self.report_progress()
-        elif kind == "tick":
-            self._progress = time.monotonic()
-        elif kind == "fail" and not self.failure:
-            # Told first: whoever sees `failure` may close the links at once.
-            if hub or sender == self.rank:
-                self._send(kind, *details)
-            self.failure = self.failure or details[0]
-        elif kind == "bye":
-            if details[0] == sender:
-                self._links.pop(sender, None)
-            if not self._left:
-                if hub:
-                    self._send(kind, *details)
-                self._left = details[0], details[1]
-        elif kind == "roll" and not hub:
-            self._send("here", self._answer(details[0]))
-        elif kind == "roll" and not self._roll:
-            answers = {0: self._answer(details[0])}
-            self._roll = time.monotonic() + self._grace, details[1], answers
-            self._send(kind, *details)
-        elif kind == "here" and self._roll:
-            self._roll[2][sender] = details[0]
+        else:
+            self._progress_at = time.monotonic()
 
-    def _answer(self, channel: str) -> str:
+    def _on_failure(self, sender: int, failure: Failure) -> None:
+        if self.failure:
+            return
+        # The others are told first: whoever sees `failure` may close the connections at once.
+        if self.rank in (0, sender):
+            self.star.send(failure)
+        self.failure = self.failure or failure.reason
+
+    def _on_departure(self, sender: int, departure: Departure) -> None:
+        self._departed.add(departure.rank)
+        if self._first_departure is None:
+            if self.rank == 0:
+                self.star.send(departure)
+            self._first_departure = departure
+
+    def _on_disconnected(self, peer: int, event: Disconnected) -> None:
+        if peer in self._departed:
+            return
+        reason = f"rank {peer} died, or its connection to rank {self.rank} broke"
+        if event.timed_out:
+            reason += ": its host has stopped answering"
+        self._on_failure(self.rank, Failure(reason))
+
+    def _on_roll_call(self, sender: int, call: RollCall) -> None:
+        activity = self._activity(call.channel)
+        if self.rank != 0:
+            self.star.send(RollCallAnswer(activity))
+        elif self._roll_call is None:
+            self._roll_call = _OpenRollCall(call.complaint, time.monotonic() + self._grace, {0: activity})
+            self.star.send(call)
+
+    def _on_roll_call_answer(self, sender: int, answer: RollCallAnswer) -> None:
+        if self._roll_call:
+            self._roll_call.answers[sender] = answer.activity
+
+    def _conclude_roll_call(self) -> None:
+        call = self._roll_call
+        if call and (len(call.answers) == self.world or time.monotonic() > call.deadline):
+            self._on_failure(0, Failure(f"{call.complaint}: {_diagnose(self.world, call.answers)}"))
+            self._roll_call = None
+
+    def _activity(self, channel: str) -> str:
         waits = list(self._waiting.values())
-        # Background threads that wait for no peer are in storage. The caller's may be anywhere in the user's code.
-        return WAITING if channel in waits else STORAGE if STORAGE in waits or channel != "caller" else AWAY
-
-    def _listen(self) -> None:
-        with selectors.DefaultSelector() as selector:
-            for peer, link in list(self._links.items()):
-                with suppress(OSError, ValueError):
-                    selector.register(link, selectors.EVENT_READ, (peer, bytearray()))
-            while not self._closed:
-                for key, _ in selector.select(POLL_SECONDS if self._roll else 1):
-                    if not self._receive(*key.data):
-                        selector.unregister(key.fd)
-                if self._roll and (len(self._roll[2]) == self.world or time.monotonic() > self._roll[0]):
-                    self._handle(0, "fail", _verdict(self.world, *self._roll[1:]))
-                    self._roll = None
-
-    def _receive(self, peer: int, pending: bytearray) -> bool:
-        try:
-            data = self._links[peer].recv(1 << 16)
-        except (OSError, KeyError):
-            data = b""
-        *lines, pending[:] = (pending + data).split(b"\n")
-        for line in lines:
-            self._handle(peer, *json.loads(line))
-        if not data and peer in self._links and not self._closed:
-            self._handle(self.rank, "fail", f"rank {peer} died, or its connection to rank {self.rank} broke")
-        return bool(data)
+        if channel in waits:
+            return WAITING
+        # A background thread that waits for no peer is in storage. The caller's may be anywhere in the user's code.
+        return STORAGE if STORAGE in waits or channel != "caller" else AWAY
 
 
-def _verdict(world: int, complaint: str, answers: dict[int, str]) -> str:
-    for answer, cause in (
+def _left(departure: Departure, what: str) -> str:
+    return f"rank {departure.rank} left (it raised an error or ended) and took no part in {what}"
+
+
+def _diagnose(world: int, answers: dict[int, str]) -> str:
+    for activity, cause in (
         (None, "{} did not answer (frozen or cut off)"),
         (AWAY, "{} did not arrive. Every rank must make the call: is it under `if rank == 0`?"),
         (STORAGE, "the storage of {} is stuck"),
     ):
-        if ranks := mask_of(rank for rank in range(world) if answers.get(rank) == answer):
-            return f"{complaint}: {cause.format(describe(ranks))}"
-    return f"{complaint}: every rank is waiting, so the network between them has failed"
+        if ranks := mask_of(rank for rank in range(world) if answers.get(rank) == activity):
+            return cause.format(describe(ranks))
+    return "every rank is waiting, so the network between them has failed"

@@ -12,10 +12,12 @@ import time
 from contextlib import suppress
 from typing import TYPE_CHECKING, Any
 
+from distckpt.comm.call_counter import CallCounter
 from distckpt.comm.channel import Channel
 from distckpt.comm.failure_detector import FailureDetector
 from distckpt.comm.group import Group
 from distckpt.comm.ranks import describe, mask_of
+from distckpt.comm.torch_groups import TrainingGroups, store_of
 from distckpt.comm.transport import POLL_SECONDS, Links, is_loopback, own_addresses
 from distckpt.errors import InvalidArgumentError, PeerError
 
@@ -40,6 +42,10 @@ class Cluster:
         self.writer = Group(Channel("writer", links, detector, in_background=True, times_out=True))
         # A mirror that hangs must not end the training. Whoever waits for the mirror has the timeout.
         self.mirror = Group(Channel("mirror", links, detector, in_background=True, times_out=False))
+        self.calls = CallCounter(detector)
+        self._training_groups = TrainingGroups()
+        if links:
+            detector.start(links.watch_links())
 
     @staticmethod
     def alone(timeout: float = 600) -> "Cluster":
@@ -56,8 +62,19 @@ class Cluster:
             raise InvalidArgumentError(f"rank {dist.get_rank()} is not a member of process_group")
         ranks = dist.get_process_group_ranks(group)
         detector = FailureDetector(dist.get_rank(group), len(ranks), timeout)
-        links = connect(detector, _store_of(group), f"distckpt/{ranks[0]}") if len(ranks) > 1 else None
+        links = connect(detector, store_of(group), f"distckpt/{ranks[0]}") if len(ranks) > 1 else None
         return Cluster(detector, links, ranks)
+
+    def check_training_groups(self) -> None:
+        """Raise CheckpointError if a torch process group of this process has reported an error. Not collective.
+
+        A destroyed group still counts, if it existed when the ranks joined or at an earlier check.
+        """
+        self._training_groups.check()
+
+    def forget_destroyed_training_groups(self) -> None:
+        """Call it once the state has been restored: the errors of groups that are gone no longer bear on it."""
+        self._training_groups.forget_destroyed()
 
     def close(self) -> None:
         self.detector.close()
@@ -71,13 +88,6 @@ class Cluster:
         self.close()
 
 
-def _store_of(group: "ProcessGroup") -> "Store":
-    from torch.distributed import distributed_c10d
-
-    public = hasattr(group, "get_group_store")  # torch 2.6 has only the private way
-    return group.get_group_store() if public else distributed_c10d._get_process_group_store(group)
-
-
 def connect(detector: FailureDetector, store: "Store", key: str) -> Links:
     soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
     if 0 <= soft < (needed := 4 * detector.world + 256):
@@ -85,11 +95,10 @@ def connect(detector: FailureDetector, store: "Store", key: str) -> Links:
             resource.setrlimit(resource.RLIMIT_NOFILE, (needed if hard < 0 else min(needed, hard), hard))
     links, deadline = Links(detector.rank), time.monotonic() + detector.timeout
     try:
-        detector.start(
+        if detector.rank == 0:
+            _lead(links, store, key, detector.world, deadline)
+        else:
             _follow(links, store, key, deadline)
-            if detector.rank
-            else _lead(links, store, key, detector.world, deadline)
-        )
     except BaseException as error:
         links.close()
         if isinstance(error, OSError | RuntimeError):  # the store raises RuntimeError
@@ -98,7 +107,7 @@ def connect(detector: FailureDetector, store: "Store", key: str) -> Links:
     return links
 
 
-def _lead(links: Links, store: "Store", key: str, world: int, deadline: float) -> dict[int, socket.socket]:
+def _lead(links: Links, store: "Store", key: str, world: int, deadline: float) -> None:
     links.admit(secrets.token_hex(16))
     store.set(key, json.dumps([[links.address] if links.address else own_addresses(), links.port, links.nonce]))
     with links.arrival:
@@ -115,10 +124,9 @@ def _lead(links: Links, store: "Store", key: str, world: int, deadline: float) -
         _write(link, [failure, links.peers])
     if failure:
         raise PeerError(failure)
-    return others
 
 
-def _follow(links: Links, store: "Store", key: str, deadline: float) -> dict[int, socket.socket]:
+def _follow(links: Links, store: "Store", key: str, deadline: float) -> None:
     pause, began = 0.002, time.monotonic()
     while not (found := _find_leader(links, store, key)):
         if time.monotonic() > deadline:
@@ -133,7 +141,6 @@ def _follow(links: Links, store: "Store", key: str, deadline: float) -> dict[int
         raise PeerError(failure)
     # A rank that reached rank 0 over loopback is on rank 0's host.
     links.peers = [(leader if not host or is_loopback(host) else host, port) for host, port in peers]
-    return {0: link}
 
 
 def _find_leader(links: Links, store: "Store", key: str) -> tuple[socket.socket, str, str] | None:

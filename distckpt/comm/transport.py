@@ -14,6 +14,7 @@ from distckpt.errors import CheckpointError
 
 POLL_SECONDS = 0.2  # how often a blocked call looks up to see whether it should give up
 HANDSHAKE_SECONDS = 5.0
+NO_SIGNAL = getattr(socket, "MSG_NOSIGNAL", 0)
 _HELLO = struct.Struct("<32s8sI")  # nonce, channel, rank
 
 _sockets: "weakref.WeakSet[socket.socket]" = weakref.WeakSet()
@@ -107,6 +108,10 @@ class Links:
             link.close()
             raise
         return _tuned(link)
+
+    def watch_links(self) -> dict[int, socket.socket]:
+        with self.arrival:
+            return {peer: link for (name, peer), link in (self.incoming | self.outgoing).items() if name == "watch"}
 
     def close(self) -> None:
         with suppress(OSError):
