@@ -3,20 +3,24 @@
 import logging
 import multiprocessing
 import operator
-from collections.abc import Iterator, Mapping
+from collections.abc import Generator, Iterable, Iterator, Mapping, Sized
 from functools import partial
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 import torch
 import torch.distributed as dist
-from torch.utils.data import DataLoader, IterableDataset, default_collate
+from torch.utils.data import BatchSampler, DataLoader, IterableDataset, default_collate
 
 from distckpt.data.order import Rest, Sample, digest
-from distckpt.data.workers import Batches, start_worker, stop_signals_held
+from distckpt.data.sampled import SampledOrder
+from distckpt.data.workers import Batches, global_generators_kept, start_worker, stop_signals_held
 from distckpt.errors import CheckpointError, StateMismatchError
 
 logger = logging.getLogger("distckpt")
+_KEYS = {"epoch", "position", "length", "shuffle", "seed"}
+_SAMPLER_KEYS = {"rank", "layout", "sampler"}
+_SKIP = "Pass the loader's entry in resume(skip=[...]) to start the data afresh."
 
 
 class ResumableLoader:
@@ -25,22 +29,28 @@ class ResumableLoader:
     `for batch in loader` finishes the current epoch, and `epoch` advances when that iterator is exhausted. `position`
     counts the samples of this epoch that all ranks together have been handed. `batch_size` is per rank. `rank` and
     `world_size` are the data-parallel ones, by default the default process group's. Other options go to `DataLoader`.
+
+    A `sampler` or `batch_sampler` gives this rank's indices, as it would to a `DataLoader`, in place of the loader's
+    own shuffling and sharding. `position` then counts this rank's batches.
     """
 
     def __init__(
         self,
         dataset: Any,
-        batch_size: int,
+        batch_size: int | None = None,
         *,
         shuffle: bool = True,
         seed: int = 0,
         rank: int | None = None,
         world_size: int | None = None,
+        sampler: Iterable[Any] | None = None,
+        batch_sampler: Iterable[Iterable[Any]] | None = None,
         **dataloader_options: Any,
     ) -> None:
-        _check_arguments(dataset, batch_size, rank, world_size, dataloader_options)
+        _check_arguments(dataset, rank, world_size, dataloader_options)
+        _check_batching(batch_size, sampler, batch_sampler, dataloader_options)
         self.dataset = dataset
-        self.batch_size = int(batch_size)
+        self.batch_size = None if batch_size is None else int(batch_size)
         self.shuffle = bool(shuffle)
         self.seed = operator.index(seed)
         self.drop_last = bool(dataloader_options.pop("drop_last", False))
@@ -48,6 +58,9 @@ class ResumableLoader:
         self.position = 0
         self._length = len(dataset)
         self._shard = None if rank is None or world_size is None else (int(rank), int(world_size))
+        if sampler is not None and self.batch_size:
+            batch_sampler = BatchSampler(sampler, self.batch_size, self.drop_last)
+        self._sampled = None if batch_sampler is None else SampledOrder(batch_sampler, dataset)
         self._sampler = _Sampler()
         self._stream: Iterator[Any] | None = None
         self._used = False  # since it was made or loaded
@@ -65,40 +78,51 @@ class ResumableLoader:
 
     def __len__(self) -> int:
         """The number of batches in a whole epoch."""
-        return len(self._rest(0).starts())
+        if self._sampled is None:
+            return len(self._rest(0).starts())
+        with global_generators_kept():  # some samplers count their batches by drawing them
+            return len(cast(Sized, self._sampled.batch_sampler))
 
     def __iter__(self) -> Iterator[Any]:
         if self._used and self.position:  # Lightning takes `len(loader)` batches and never reaches the end
             self._roll_over()
         self._used = True
         try:
-            while starts := (rest := self._rest(self.position)).starts():
+            while (rest := self._remaining()).has_more():
                 if self._stream is None:
                     self._stream = self._open(rest)
                 batch = next(self._stream)
-                self.position = min(self.position + starts.step, self._length)
+                self.position = rest.consume()
                 yield batch
             self._roll_over()
         finally:
             self._stream = None
 
     def _roll_over(self) -> None:
-        if not self._rest(self.position).starts():
+        if not self._remaining().has_more():
             self.epoch, self.position = self.epoch + 1, 0
 
-    def state_dict(self) -> dict[str, int]:
-        """Plain values, the same on every rank and for every world size."""
+    def state_dict(self) -> dict[str, Any]:
+        """Without a sampler: plain values, the same on every rank and for every world size."""
         order = {"length": self._length, "shuffle": self.shuffle, "seed": self.seed}
-        return {"epoch": self.epoch, "position": self.position, **order}
+        state: dict[str, Any] = {"epoch": self.epoch, "position": self.position, **order}
+        if self._sampled is not None:
+            self._remaining()
+            state |= {"rank": self._place()[0], "layout": self._layout(), "sampler": self._sampled.state_dict()}
+        return state
 
-    def load_state_dict(self, state: Mapping[str, int]) -> None:
-        skip = "Pass the loader's entry in resume(skip=[...]) to start the data afresh."
-        if set(state) != set(self.state_dict()):
-            raise StateMismatchError(f"The saved state, with keys {list(state)}, is not a ResumableLoader's. {skip}")
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        if set(state) not in (_KEYS, _KEYS | _SAMPLER_KEYS):
+            raise StateMismatchError(f"The saved state, with keys {list(state)}, is not a ResumableLoader's. {_SKIP}")
+        if ("sampler" in state) != (self._sampled is not None):
+            then, now = ("a", "none") if self._sampled is None else ("no", "one")
+            raise StateMismatchError(f"The loader had {then} sampler when it was saved and has {now} now. {_SKIP}")
         if state["length"] != self._length:
             raise StateMismatchError(
-                f"The data set had {state['length']} samples when it was saved and has {self._length} now. {skip}"
+                f"The data set had {state['length']} samples when it was saved and has {self._length} now. {_SKIP}"
             )
+        if self._sampled is not None:
+            self._sampled.load_state_dict(self._own_sampler_state(state), state["epoch"], state["position"])
         for name in ("shuffle", "seed"):
             if state[name] != getattr(self, name):
                 logger.warning("The loader keeps its saved %s=%s, not %s", name, state[name], getattr(self, name))
@@ -106,13 +130,42 @@ class ResumableLoader:
         self.shuffle, self.seed = bool(state["shuffle"]), state["seed"]
         self._used, self._stream = False, None  # what was prefetched belongs to the old position
 
-    def _rest(self, position: int) -> Rest:
-        distributed = dist.is_available() and dist.is_initialized()  # a loader may be built before the process group
-        rank, world_size = self._shard or ((dist.get_rank(), dist.get_world_size()) if distributed else (0, 1))
-        key = digest(self.seed, self.epoch)
-        return Rest(key, self.shuffle, self._length, position, self.batch_size, self.drop_last, rank, world_size)
+    def _own_sampler_state(self, state: Mapping[str, Any]) -> Any:
+        """None if it is another rank's: after a change of world size, or where a framework saves only rank 0's."""
+        saved, now = state["layout"], self._layout()
+        if saved != now and state["position"]:
+            changes = " and ".join(f"{key} was {saved[key]} and is {now[key]}" for key in now if saved[key] != now[key])
+            raise StateMismatchError(
+                f"A loader with a sampler can resume in mid-epoch only on the same layout, but {changes}. To begin the "
+                f"epoch again, pass the loader's entry in resume(skip=[...]) and set loader.epoch = {state['epoch']}."
+            )
+        if (state["rank"], saved["world_size"]) == (self._place()[0], now["world_size"]):
+            return state["sampler"]
+        if names := list(state["sampler"]["attributes"]):
+            logger.warning("The loader's saved state is another rank's, so %s of its sampler start afresh", names)
+        return None
 
-    def _open(self, rest: Rest) -> Iterator[Any]:
+    def _place(self) -> tuple[int, int]:
+        """The rank and the world size."""
+        distributed = dist.is_available() and dist.is_initialized()  # a loader may be built before the process group
+        return self._shard or ((dist.get_rank(), dist.get_world_size()) if distributed else (0, 1))
+
+    def _layout(self) -> dict[str, int | None]:
+        assert self._sampled is not None
+        return {"world_size": self._place()[1], "batch_size": getattr(self._sampled.batch_sampler, "batch_size", None)}
+
+    def _remaining(self) -> Rest | SampledOrder:
+        if self._sampled is None:
+            return self._rest(self.position)
+        self._sampled.seek(self.epoch, self.position, digest(self.seed, self.epoch, self._place()[0]))
+        return self._sampled
+
+    def _rest(self, position: int) -> Rest:
+        assert self.batch_size is not None
+        key = digest(self.seed, self.epoch)
+        return Rest(key, self.shuffle, self._length, position, self.batch_size, self.drop_last, *self._place())
+
+    def _open(self, rest: Iterable[list[Sample]]) -> Iterator[Any]:
         if len(self.dataset) != self._length:
             raise CheckpointError(
                 f"The data set had {self._length} samples when the loader was made and has {len(self.dataset)} now. "
@@ -125,18 +178,29 @@ class ResumableLoader:
             return iter(self._loader)
 
 
-def _check_arguments(
-    dataset: Any, batch_size: int, rank: int | None, world_size: int | None, options: Mapping[str, Any]
-) -> None:
-    instead = "For an order of your own, put torchdata's StatefulDataLoader in distckpt.PerRank."
+def _check_batching(batch_size: object, sampler: object, batch_sampler: object, options: Mapping[str, Any]) -> None:
+    if batch_sampler is None:
+        if not isinstance(batch_size, int | np.integer) or batch_size < 1:
+            raise CheckpointError(f"batch_size must be a positive integer, not {batch_size!r}.")
+    elif batch_size not in (None, 1) or sampler is not None or options.get("drop_last"):
+        raise CheckpointError("A batch_sampler makes the batches: give no batch_size, sampler or drop_last with it.")
+    for given in (sampler, batch_sampler):
+        if given is not None and (isinstance(given, Generator) or not isinstance(given, Iterable)):
+            raise CheckpointError(
+                f"A sampler is iterated anew in each epoch, which a {type(given).__name__} cannot be."
+            )
+
+
+def _check_arguments(dataset: Any, rank: int | None, world_size: int | None, options: Mapping[str, Any]) -> None:
     if isinstance(dataset, IterableDataset) or not (hasattr(dataset, "__len__") and hasattr(dataset, "__getitem__")):
-        raise CheckpointError(f"ResumableLoader needs a map-style data set, not a {type(dataset).__name__}. {instead}")
-    if refused := [name for name in ("sampler", "batch_sampler", "generator") if name in options]:
-        raise CheckpointError(f"ResumableLoader orders the samples by `seed` and takes no {refused[0]}. {instead}")
+        raise CheckpointError(
+            f"ResumableLoader needs a map-style data set, not a {type(dataset).__name__}. "
+            "For a stream, put torchdata's StatefulDataLoader in distckpt.PerRank."
+        )
+    if "generator" in options:
+        raise CheckpointError("ResumableLoader takes no generator: give a `seed`, or a sampler with that generator.")
     if not options.get("in_order", True):
         raise CheckpointError("With in_order=False the position in the epoch is unknown. Leave it out.")
-    if not isinstance(batch_size, int | np.integer) or batch_size < 1:
-        raise CheckpointError(f"batch_size must be a positive integer, not {batch_size!r}.")
     if len(dataset) == 0:
         raise CheckpointError("The data set is empty: ResumableLoader needs at least one sample.")
     if (rank, world_size) != (None, None) and (rank is None or world_size is None or not 0 <= rank < world_size):
@@ -146,7 +210,7 @@ def _check_arguments(
 class _Sampler:
     """A DataLoader keeps one sampler for life; this one is pointed at each epoch in turn."""
 
-    rest: Rest
+    rest: Iterable[list[Sample]]
 
     def __iter__(self) -> Iterator[list[Sample]]:
         return iter(self.rest)

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 import numpy.typing as npt
@@ -10,7 +11,7 @@ import xxhash
 _SHUFFLE_ROUNDS = 40
 _SHUFFLE_CHUNK = 4096  # samples shuffled at a time, to spread NumPy's cost per call
 
-Sample = tuple[int, int]  # its index in the data set, and the seed of its augmentation
+Sample = tuple[Any, int]  # its index in the data set, and the seed of its augmentation
 
 
 @dataclass(frozen=True)
@@ -31,6 +32,13 @@ class Rest:
         step = self.batch_size * self.world_size
         return range(self.position, self.length - (step - 1 if self.drop_last else 0), step)
 
+    def has_more(self) -> bool:
+        return bool(self.starts())
+
+    def consume(self) -> int:
+        """The position after the first batch."""
+        return min(self.position + self.batch_size * self.world_size, self.length)
+
     def __iter__(self) -> Iterator[list[Sample]]:
         # Every rank gets as many places as rank 0. Those past the end are padding, and wrap around.
         count = min(len(self.starts()) * self.batch_size, len(range(self.position, self.length, self.world_size)))
@@ -41,13 +49,18 @@ class Rest:
             indices = places % np.uint64(self.length)
             if self.shuffle:
                 indices = _shuffled(indices, self.length, self.key)
-            samples = list(zip(indices.tolist(), _mixed(places ^ np.uint64(self.key)).tolist(), strict=True))
+            samples = list(zip(indices.tolist(), augmentation_seeds(places, self.key), strict=True))
             for first in range(0, len(samples), self.batch_size):
                 yield samples[first : first + self.batch_size]
 
 
 def digest(*numbers: int) -> int:
     return xxhash.xxh3_64_intdigest(" ".join(map(str, numbers)).encode())
+
+
+def augmentation_seeds(places: npt.NDArray[np.uint64], key: int) -> list[int]:
+    seeds: list[int] = _mixed(places ^ np.uint64(key)).tolist()
+    return seeds
 
 
 def _mixed(values: npt.NDArray[np.uint64]) -> npt.NDArray[np.uint64]:

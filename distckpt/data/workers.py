@@ -28,26 +28,46 @@ class Batches(Dataset[Any]):
     collate: Callable[[Any], Any]
 
     def __getitem__(self, samples: list[Sample]) -> Any:
-        before = torch.get_rng_state(), np.random.get_state(legacy=False), random.getstate()
-        try:
+        with global_generators_kept():
             return self.collate(self._fetch(samples))
-        finally:
-            torch.set_rng_state(before[0])
-            np.random.set_state(before[1])
-            random.setstate(before[2])
 
     def _fetch(self, samples: list[Sample]) -> Any:
         if getattr(self.dataset, "__getitems__", None):
-            _seed_generators(samples[0][1])
+            seed_generators(samples[0][1])
             return self.dataset.__getitems__([index for index, _ in samples])
         items = []
         for index, seed in samples:
-            _seed_generators(seed)
+            seed_generators(seed)
             items.append(self.dataset[index])
         return items
 
 
-def _seed_generators(seed: int) -> None:
+@dataclass(frozen=True, eq=False)
+class GlobalRandomState:
+    of_torch: torch.Tensor
+    of_numpy: Any
+    of_python: Any
+
+    @staticmethod
+    def current() -> "GlobalRandomState":
+        return GlobalRandomState(torch.get_rng_state(), np.random.get_state(legacy=False), random.getstate())
+
+    def restore(self) -> None:
+        torch.set_rng_state(self.of_torch)
+        np.random.set_state(self.of_numpy)
+        random.setstate(self.of_python)
+
+
+@contextmanager
+def global_generators_kept() -> Iterator[None]:
+    before = GlobalRandomState.current()
+    try:
+        yield
+    finally:
+        before.restore()
+
+
+def seed_generators(seed: int) -> None:
     # Torch and NumPy get different halves: from one seed they would make the same stream.
     torch.default_generator.manual_seed(seed & 0xFFFFFFFF)
     np.random.seed(seed >> 32)
