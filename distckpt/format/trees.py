@@ -224,6 +224,7 @@ FORMS: dict[str, Form] = {
     "mkldnn": Form((_any_tensor,)),
     "custom": Form((_text, _anything)),
     **dict.fromkeys(("stateful", "per_rank"), Form((_anything,))),
+    "inner": Form((_of("module", "optimizer", "stateful", "generator"),), version=2),
     "generator": Form((_text, _stored)),
     "module": Form((_module,)),
     "optimizer": Form((_optimizer,)),

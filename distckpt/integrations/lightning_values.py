@@ -16,19 +16,7 @@ from distckpt.state.generators import RNG
 from distckpt.state.objects import check_class
 from distckpt.state.objects.registry import CODECS, register_type
 from distckpt.state.objects.small import CLASS
-
-
-@dataclass(frozen=True)
-class _Entry:
-    """Saved as a plain value, so that what cannot come back as it went in is refused."""
-
-    value: Any
-
-    def state_dict(self) -> Any:
-        return self.value
-
-    def load_state_dict(self, _: Any) -> None:
-        raise TypeError("a Lightning checkpoint is read as new values, never in place")
+from distckpt.state.wrappers import PlainValue
 
 
 @dataclass(frozen=True)
@@ -44,7 +32,7 @@ def to_entries(checkpoint: Mapping[Any, Any]) -> dict[str, object]:
     """One entry for each key. The keys that cannot name an entry go into one of their own."""
     values = {key: _without_annealing(value) for key, value in checkpoint.items()}
     other = {key: values.pop(key) for key in checkpoint if type(key) is not str or key in ("", RNG, MARK)}
-    return {key: _Entry(value) for key, value in {**values, MARK: other}.items()}
+    return {key: PlainValue(value) for key, value in {**values, MARK: other}.items()}
 
 
 def from_entries(saved: Checkpoint) -> dict[str, Any]:

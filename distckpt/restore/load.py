@@ -1,173 +1,220 @@
 """Load one checkpoint's entries: into the live state, or as new values."""
 
 import logging
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
+from dataclasses import dataclass
 from typing import Any
 
 from distckpt.comm import Group
-from distckpt.comm.ranks import Ranks, describe
-from distckpt.errors import CorruptCheckpointError, StateMismatchError
-from distckpt.format.manifest import Manifest, parse_own_trees
-from distckpt.format.shard import blocks_in
+from distckpt.errors import CheckpointError, CorruptCheckpointError
+from distckpt.format.manifest import Manifest
+from distckpt.format.trees import Node, nodes_in
+from distckpt.restore.fill import fill, fill_live
+from distckpt.restore.findings import findings_of, raise_mismatches
 from distckpt.restore.read import Shards
-from distckpt.restore.scatter import Scatter
-from distckpt.state import frozen
+from distckpt.restore.trees import own_rank, trees_for, trees_for_state
 from distckpt.state.binding import Binding
-from distckpt.state.capture import rehearse
-from distckpt.state.decode import tag_of
-from distckpt.state.encode import Node
-from distckpt.state.fitting import Finish, Fit
+from distckpt.state.capture import check_savable
+from distckpt.state.coverage import unsaved_state
+from distckpt.state.fingerprints import fingerprints
+from distckpt.state.generators import RNG
 from distckpt.state.live import Live
-from distckpt.state.merge import overlay
+from distckpt.state.nodes import holds_plain_values
+from distckpt.state.plan import Finish, LoadPlan, Note
+from distckpt.state.settings import compare_configs
 from distckpt.state.targets import Targets
+from distckpt.state.wording import abridged
 
 log = logging.getLogger("distckpt")
-SHOWN = 30  # mismatches in one error
-
-
-def fill(shards: Shards, targets: Targets, on_start: Callable[[], None] = lambda: None) -> None:
-    """Collective. Read the bytes of all targets."""
-    scatter = shards.group.together(lambda: Scatter(shards.manifest, targets.all))
-    on_start()
-    shards.read(scatter.needs(), scatter)
-
-
-def trees_for(shards: Shards, rank: int | None, entries: Collection[str]) -> dict[str, Node]:
-    """Collective. The trees of the entries as `rank` saved them, or as the lowest rank did."""
-    manifest = shards.manifest
-    if not manifest.own_entries:
-        return manifest.entries
-    wanted = rank is not None and any(name in entries for name in manifest.own_entries)
-    numbers = [number for number, shard in enumerate(manifest.shards) if wanted and shard.values_of == rank][:1]
-    text = bytearray(sum(manifest.shards[number].data_size for number in numbers))
-
-    def collect(_: int, offset: int, data: memoryview) -> None:
-        text[offset : offset + len(data)] = data
-
-    def parse() -> dict[str, Node]:
-        try:
-            own = parse_own_trees(text or b"{}", manifest)
-        except ValueError as error:
-            raise CorruptCheckpointError(f"the values of rank {rank} cannot be read: {error}") from None
-        return manifest.entries | {name: overlay(tree, manifest.entries[name]) for name, tree in own.items()}
-
-    shards.read([{number: [(0, blocks_in(len(text)))] for number in numbers}], collect)
-    return shards.group.together(parse)
-
-
-def own_rank(manifest: Manifest, group: Group) -> int | None:
-    return group.rank if manifest.commit.world_size == group.world else None
 
 
 def read_value(shards: Shards, node: Node, rank: int | None) -> Any:
     """Collective. A tree as ordinary values, with whole tensors on the CPU."""
     targets = Targets(shards.manifest, rank, None)
-    build = shards.group.together(lambda: targets.value(node))
+    build = shards.group.run_on_all("allocate tensors", lambda: targets.value(node))
     fill(shards, targets)
-    return shards.group.together(build)
+    return shards.group.run_on_all("build values", build)
 
 
 def peek_entry(shards: Shards, entry: str, default: object) -> Any:
+    """Collective."""
     if entry not in shards.manifest.entries:
         return default
     rank = own_rank(shards.manifest, shards.group)
     return read_value(shards, trees_for(shards, rank, [entry])[entry], rank)
 
 
-def look_at(state: Mapping[str, object], resuming: bool = True) -> Live:
-    live = Live(state)
-    if resuming:
-        rehearse(live)
-    return live
+@dataclass(frozen=True)
+class _Entries:
+    """The names in one rank's state."""
+
+    names: list[str]
+    has_optimizer: bool
+
+
+@dataclass(frozen=True)
+class _Spoiled:
+    """An entry whose `load_state_dict` changed the memory that it was lent."""
+
+    entry: str
+
+
+@dataclass(frozen=True)
+class _Ambiguous:
+    """Saved values of which a rank took another's."""
+
+    names: list[str]
+
+
+@dataclass(frozen=True)
+class _Look:
+    """The live state, and what a dry run of a save made of it."""
+
+    live: Live
+    trees: dict[str, Node]
+    notes: list[Note]
+
+
+class StateLoader:
+    """Loads checkpoints into one state, and remembers what the loads that failed have left behind.
+
+    It belongs to the caller's thread. `check` and `load` are collective. `undefined` is true from the moment at which a
+    load begins to change the state until one succeeds.
+    """
+
+    def __init__(self, state: Mapping[str, object]) -> None:
+        self.undefined = False
+        self._state = state
+        self._overwritten: set[str] = set()  # the optional targets that failed loads have written to
+        self._warned: set[str] = set()
+
+    def check(self, group: Group) -> None:
+        """For a resume that finds no checkpoint: raise what a save would, and warn of what a save would miss."""
+        notes = group.all_gather("check the state", lambda: self._look(resuming=True).notes)
+        self._log(group, notes.distinct(Note))
+
+    def load(self, shards: Shards, skip: Collection[str], resuming: bool) -> None:
+        """Leaves the entries in `skip` as they are. `resuming` is false for a checkpoint of another run."""
+        notes, spoiled = self._load(shards, skip, resuming, may_lend=True)
+        if spoiled:
+            others = [name for name in self._state if name not in spoiled]
+            try:
+                self._load(shards, [*others, *skip], resuming=False, may_lend=False)
+            except CorruptCheckpointError as error:  # the rest is restored, so an older step would make a blend
+                raise CheckpointError(f"the checkpoint was lost while it was being loaded: {error}") from error
+        self.undefined = False
+        self._overwritten.clear()
+        self._log(shards.group, notes)
+
+    def _look(self, *, resuming: bool) -> _Look:
+        live = Live(self._state)
+        live.ask_for_states()
+        if not resuming:
+            return _Look(live, {}, [])
+        trees, leaves = check_savable(live)
+        return _Look(live, trees, [Note(logging.WARNING, text) for text in unsaved_state(live, leaves)])
+
+    def _load(
+        self, shards: Shards, skip: Collection[str], resuming: bool, *, may_lend: bool
+    ) -> tuple[list[Note], set[str]]:
+        """Returns what to tell the user, and the entries that must be loaded again with nothing lent."""
+        group, manifest = shards.group, shards.manifest
+        look = group.run_on_all("look at the state", lambda: self._look(resuming=resuming))
+        live, trees = look.live, trees_for_state(shards, look.live, skip)
+        loaded = [name for name in live.entries if name in trees and name not in skip]
+        plan = LoadPlan(Targets(manifest, own_rank(manifest, group), live.device), resuming, may_lend)
+        steps: list[Finish] = []
+
+        def bind() -> Iterator[object]:
+            binding = Binding(plan, live, group.rank)
+            steps.extend(binding.entries(trees, skip))
+            for name in sorted(name for name in self._overwritten if not manifest.holders(name)):
+                plan.problems.append(
+                    f"{name} is not in this checkpoint, and a load that failed has overwritten it: "
+                    f"restart, and call resume(step={manifest.commit.step})"
+                )
+            yield from findings_of(binding)
+            yield _Entries(list(self._state), live.has_optimizer())
+
+        def finish() -> Iterator[object]:
+            yield from map(_Spoiled, _take_steps(steps, plan))
+            for name in (name for name in loaded if name in look.trees):
+                for warning in compare_configs(look.trees[name], trees[name], name):
+                    plan.warn(warning)
+            yield from (*look.notes, *plan.notes)
+            yield _Ambiguous(_ambiguous(plan.targets, loaded))
+
+        findings = group.all_gather("bind", bind)
+        raise_mismatches(findings, manifest, group)
+        fill_live(shards, plan.targets, self._before_writing)
+        results = group.all_gather("finish", finish)
+
+        notes = [*results.distinct(Note), *_notes_on_entries(findings.distinct(_Entries), manifest, skip)]
+        if names := sorted({name for each in results.distinct(_Ambiguous) for name in each.names}):
+            text = f"{abridged(names)} differed between the ranks that saved them: taking the lowest rank's values"
+            notes.append(Note(logging.WARNING, text))
+        return notes, {each.entry for each in results.distinct(_Spoiled)}
+
+    def _before_writing(self, optional: Collection[str]) -> None:
+        self.undefined = True
+        self._overwritten.update(optional)
+
+    def _log(self, group: Group, notes: Iterable[Note]) -> None:
+        """Rank 0 logs for all, and each warning only once."""
+        for note in notes if group.rank == 0 else ():
+            if note.text not in self._warned:
+                log.log(note.level, "%s", note.text)
+            if note.level >= logging.WARNING:
+                self._warned.add(note.text)
+
+
+def _take_steps(steps: Iterable[Finish], plan: LoadPlan) -> list[str]:
+    """Returns the entries whose lent tensors have changed in the meantime."""
+
+    def measure() -> dict[str, list[int]]:
+        return {entry: fingerprints(lent, [False] * len(lent)) for entry, lent in plan.lent.items()}
+
+    as_read = measure()
+    for step in steps:
+        step()
+    return [entry for entry, now in measure().items() if now != as_read[entry]]
+
+
+def _ambiguous(targets: Targets, loaded: Collection[str]) -> list[str]:
+    """The tensors, and the entries with plain values, for which this rank takes the lowest rank's."""
+    manifest = targets.manifest
+    # Modules and optimizers differ in which names each rank has, under ZeRO and in a pipeline. That is no conflict.
+    entries = [name for name in manifest.own_entries if name in loaded and holds_plain_values(manifest.entries[name])]
+    entries = entries if targets.rank is None else []
+    prefixes = tuple(f"{entry}/" for entry in entries)
+    return [*entries, *(name for name in targets.ambiguous if not name.startswith(prefixes))]
+
+
+def _notes_on_entries(states: list[_Entries], manifest: Manifest, skip: Collection[str]) -> Iterator[Note]:
+    known = {name for state in states for name in state.names} | {RNG}
+    if unread := [name for name in manifest.entries if name not in known]:
+        yield Note(logging.INFO, f"The checkpoint also has {unread}, which the state lacks: left unread")
+    if unknown := [name for name in skip if name not in known and name not in manifest.entries]:
+        yield Note(logging.WARNING, f"skip names {unknown}, which neither the state nor the checkpoint has")
+    trained = any(node[0] == "optimizer" for name in unread for node in nodes_in(manifest.entries[name]))
+    if trained and RNG not in skip and not any(state.has_optimizer for state in states):
+        yield Note(
+            logging.WARNING,
+            "The state has no optimizer, so this looks like an evaluator, and its random generators now have the "
+            f"trainer's state. To keep its own, pass skip=[{RNG!r}]",
+        )
+
+
+def look_at(state: Mapping[str, object]) -> None:
+    check_savable(Live(state))
 
 
 def restore(
     shards: Shards, state: Mapping[str, object], skip: Collection[str], resuming: bool, on_start: Callable[[], None]
 ) -> None:
-    """Collective. `on_start` is called when everything is known to fit, just before the state begins to change."""
-    group, manifest = shards.group, shards.manifest
-    rank = own_rank(manifest, group)
-    live = group.together(lambda: look_at(state, resuming))
-    trees = trees_for(shards, rank, [name for name in live.entries if name not in skip])
-    fit = Fit(Targets(manifest, rank, live.device), resuming)
-    steps: list[Finish] = []
-    with_problems: list[str] = []
-
-    def bind() -> list[Any]:
-        binding = Binding(fit, live, group.rank)
-        binding.protect([name for name in live.entries if name in skip])
-        for name, obj in live.entries.items():
-            before = len(fit.problems)
-            if name in trees and name not in skip:
-                steps.append(binding.item(obj, trees[name], name))
-            elif name not in skip:
-                fit.problems.append(f"the entry {name!r} is not in the checkpoint, which has {list(trees)}")
-            with_problems.extend([name] * (len(fit.problems) > before))
-        return [
-            *(["problem", problem] for problem in fit.problems),
-            *(["entry", name] for name in with_problems),
-            *(["unclaimed", path, names] for path, names in fit.unclaimed.items()),
-            ["frozen", fit.frozen],
-            ["state", list(state)],
-        ]
-
-    def finish() -> list[tuple[int, str]]:
-        for step in steps:
-            step()
-        return list(dict.fromkeys(fit.notes))
-
-    findings = group.agree_on_parts(bind)
-    _raise_mismatches(findings, manifest, group)
-    known = {name for part, _ in findings if part[0] == "state" for name in part[1]} | set(live.entries)
-    fill(shards, fit.targets, on_start)
-    notes = group.agree_on_parts(finish)
-    if group.rank == 0:
-        _log_notes([note for note, _ in notes], manifest, known, skip, rank)
-
-
-def _raise_mismatches(findings: list[tuple[Any, Ranks]], manifest: Manifest, group: Group) -> None:
-    problems = [
-        part[1] if ranks == group.everyone else f"{part[1]} ({describe(ranks)})"
-        for part, ranks in findings
-        if part[0] == "problem"
-    ]
-    unclaimed: dict[str, list[set[str]]] = {}
-    for part, _ in findings:
-        if part[0] == "unclaimed":
-            unclaimed.setdefault(part[1], []).append(set(part[2]))
-    extra = [f"{path}/{name}" for path, each in unclaimed.items() for name in sorted(set.intersection(*each))]
-    shares = (frozen.Share(*share) for part, _ in findings if part[0] == "frozen" for share in part[1])
-    changed = [name for name, total in frozen.totals(shares).items() if manifest.frozen[name] != total]
-    kinds = [
-        problems,
-        [f"{name} is in the checkpoint, but not here" for name in extra],
-        [
-            f"{name} was frozen and not saved, and has other values here: load the same base model first"
-            for name in changed
-        ],
-    ]
-    if not any(kinds):
-        return
-    lines = [
-        line for kind in kinds for line in (*kind[:SHOWN], *[f"and {len(kind) - SHOWN} more"] * (len(kind) > SHOWN))
-    ]
-    entries = {part[1] for part, _ in findings if part[0] == "entry"}
-    entries |= {entry for entry in manifest.entries for name in extra + changed if name.startswith(f"{entry}/")}
-    raise StateMismatchError(
-        f"step {manifest.commit.step}, saved by {manifest.commit.world_size} rank(s), does not fit the state:\n  "
-        + "\n  ".join(lines)
-        + f"\nTo leave an entry as it is, pass skip={sorted(entries)}. To load only what fits, use load_weights"
-    )
-
-
-def _log_notes(notes: list[Any], manifest: Manifest, known: set[str], skip: Collection[str], rank: int | None) -> None:
-    for level, note in notes:
-        log.log(level, "%s", note)
-    if unread := [name for name in manifest.entries if name not in known]:
-        log.info("The checkpoint also has %s, which the state lacks: left unread", unread)
-    if unknown := [name for name in skip if name not in known and name not in manifest.entries]:
-        log.warning("skip names %s, which neither the state nor the checkpoint has", unknown)
-    # Optimizers under ZeRO and pipeline stages differ only in which names each rank has.
-    differing = [name for name in manifest.own_entries if tag_of(manifest.entries[name]) not in ("module", "optimizer")]
-    if rank is None and (differing := [name for name in differing if name in known and name not in skip]):
-        log.warning("%s differed between the ranks that saved them: taking the lowest rank's values", differing)
+    loader = StateLoader(state)
+    try:
+        loader.load(shards, skip, resuming)
+    finally:
+        if loader.undefined:
+            on_start()

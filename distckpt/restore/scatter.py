@@ -41,6 +41,8 @@ class Scatter:
 
     def __call__(self, shard: int, offset: int, data: memoryview) -> None:
         """`data` is the shard's data from `offset`. Several threads may call this at once."""
+        if shard not in self._extents:  # it is read only to be checked
+            return
         address, end = ctypes.addressof(ctypes.c_char.from_buffer(data)), offset + len(data)
         for extent in touching(self._extents[shard], self._reach[shard], offset, end):
             start, stop, target, first, cell = extent

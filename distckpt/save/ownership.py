@@ -13,7 +13,7 @@ from distckpt import comm
 from distckpt.comm.group import Gathered
 from distckpt.save.plan import Description, Group, Plan, group_tensors, make_plan
 from distckpt.state import frozen
-from distckpt.state.capture import Snapshot
+from distckpt.state.capture import CapturedState
 from distckpt.state.encode import Leaf
 from distckpt.state.fingerprints import fingerprints
 
@@ -72,7 +72,7 @@ class Ownership:
         self.plan = Plan((), (), [])
         self.frozen: dict[str, str] = {}
 
-    def report(self, captured: Snapshot) -> list[object]:
+    def report(self, captured: CapturedState) -> list[object]:
         """This rank's messages for a save's one gather. Their size does not grow with the tensors that agree."""
         self._fingerprints = None
         if self._structure != _structure(captured):
@@ -86,7 +86,7 @@ class Ownership:
                 messages.append(_CellFingerprints(group, cell, values[differing].astype(_SHORT).tobytes().hex()))
         return messages
 
-    def update(self, captured: Snapshot, reports: Gathered) -> bool:
+    def update(self, captured: CapturedState, reports: Gathered) -> bool:
         """Collective if the plan no longer holds. Says whether there is a new one."""
         if reports.distinct(_StructureChanged):
             self._regroup(captured)
@@ -107,7 +107,7 @@ class Ownership:
         self._structure = _structure(captured)
         return True
 
-    def _regroup(self, captured: Snapshot) -> None:
+    def _regroup(self, captured: CapturedState) -> None:
         self._structure = self._fingerprints = None
         gathered = self._ranks.all_gather(
             "describe tensors", lambda: [*self._describe(captured.leaves), _FrozenShares(captured.frozen)]
@@ -138,7 +138,7 @@ class Ownership:
             found[key].tensors.append((name, dtype, shape))
         return list(found.values())
 
-    def _fingerprints_of(self, captured: Snapshot) -> Fingerprints:
+    def _fingerprints_of(self, captured: CapturedState) -> Fingerprints:
         """Taken once in a save, and for all groups together, since that waits for the device."""
         if self._fingerprints is None:
             leaves = [leaf for compared in self._compared.values() for leaf in compared.leaves]
@@ -152,7 +152,7 @@ class Ownership:
         return self._fingerprints
 
 
-def _structure(captured: Snapshot) -> object:
+def _structure(captured: CapturedState) -> object:
     return [leaf[1:] for leaf in captured.leaves], captured.frozen
 
 

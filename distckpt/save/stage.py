@@ -17,7 +17,7 @@ from distckpt.save import cuda, memory
 from distckpt.save.memory import Buffer, Slab
 from distckpt.save.plan import Plan, PlannedShard, cut_into_shards
 from distckpt.state import internals, tensors
-from distckpt.state.capture import Snapshot
+from distckpt.state.capture import CapturedState
 from distckpt.state.encode import Leaf
 from distckpt.state.tensors import as_integers, memory_at, ranges_of
 
@@ -97,7 +97,7 @@ class Stager:
         device = next((leaf.local.device for leaf in leaves if leaf.local.is_cuda), None)
         self.buffer.resize([max(sizes[turn::2]) for turn in range(len(sizes[:2]))] if bound else sizes, device)
 
-    def stage(self, snapshot: Snapshot, staged: Sequence[Staged], start_writing: Callable[[], object]) -> None:
+    def stage(self, snapshot: CapturedState, staged: Sequence[Staged], start_writing: Callable[[], object]) -> None:
         """Fill the shards. On return nothing that training may do can change them.
 
         Whatever goes wrong, the writer starts and learns of it, since the other ranks' writers count on this one.
@@ -134,7 +134,7 @@ class Stager:
         self.wait_for_copy()
         self.buffer.close()
 
-    def _late(self, snapshot: Snapshot) -> list[bool]:
+    def _late(self, snapshot: CapturedState) -> list[bool]:
         """For each leaf, whether its copy can wait. A step that is replayed in a CUDA graph would run no hook."""
         groups = (group for optimizer in snapshot.optimizers for group in optimizer.param_groups)
         if not self._overlap or any(group.get("capturable") for group in groups):
@@ -158,7 +158,7 @@ class Stager:
             self._hand_over([each], [slab])
 
     def _copy_behind(
-        self, snapshot: Snapshot, staged: Sequence[Staged], late: list[bool], marks: dict[torch.device, Any]
+        self, snapshot: CapturedState, staged: Sequence[Staged], late: list[bool], marks: dict[torch.device, Any]
     ) -> None:
         """Copy what only an optimizer's step may change while training goes on, and make that step wait."""
         for optimizer in snapshot.optimizers:

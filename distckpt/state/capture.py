@@ -1,27 +1,27 @@
 """Walk the live state once: its plain values become text, and its tensors a list of references."""
 
 from collections.abc import Mapping
-from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
 import torch
-from torch.optim.swa_utils import SWALR
-from torch.utils.data import DataLoader
 
-from distckpt.errors import UnsupportedValueError
 from distckpt.state import frozen, internals
+from distckpt.state.adapters import ADAPTERS, classify
 from distckpt.state.encode import CODECS, Encoder, Leaf, Node
 from distckpt.state.generators import RNG
-from distckpt.state.live import Live, classify
+from distckpt.state.live import Live
+from distckpt.state.mentions import MAX_DEPTH, too_deep
+from distckpt.state.nodes import OBJECT_TAGS
 from distckpt.state.tensors import is_dtensor
-from distckpt.state.wrappers import Trainable
 
 _SYNCHRONISED, _STEPPED = 1, 2
 
 
 @dataclass(frozen=True)
-class Snapshot:
+class CapturedState:
+    """One rank's state at a save: its plain values as copies, and its tensors as references to live memory."""
+
     trees: dict[str, Node]  # by entry; shares nothing with the live state
     leaves: list[Leaf]
     frozen: list[frozen.Share]
@@ -31,9 +31,12 @@ class Snapshot:
     watched: list[torch.Tensor]  # the DTensors among those, which count their own changes
 
 
-def capture(state: Mapping[str, object], world: int) -> Snapshot:
+Snapshot = CapturedState
+
+
+def capture(state: Mapping[str, object], world: int) -> CapturedState:
     live = Live(state)
-    walk = _Walk(live)
+    walk = Walk(live)
     trees = {name: walk.item(obj, name, 0) for name, obj in live.entries.items()}
 
     synchronised = _synchronised_parameters(live, world)
@@ -53,7 +56,7 @@ def capture(state: Mapping[str, object], world: int) -> Snapshot:
                     value = internals.local_of(value)
                 roles[id(value)] = role
     found = [roles.get(id(leaf.local)) or roles.get(_memory(leaf.local), 0) for leaf in walk.leaves]
-    return Snapshot(
+    return CapturedState(
         trees={name: trees[name] for name in live.names},
         leaves=walk.leaves,
         frozen=walk.frozen,
@@ -64,15 +67,15 @@ def capture(state: Mapping[str, object], world: int) -> Snapshot:
     )
 
 
-def rehearse(live: Live) -> None:
-    """At resume: raise what the first save would, and note the values that a `Trainable` starts from."""
-    walk, generators = _Rehearsal(live), [(each, each.get()) for each in live.entries[RNG].values()]
-    try:
-        for name in live.names[:-1]:
-            walk.item(live.entries[name], name, 0)
-    finally:
-        for generator, state in generators:
-            generator.set(state)
+def check_savable(live: Live) -> tuple[dict[str, Node], list[Leaf]]:
+    """At resume: raise what the first save would, and note the values that the run starts from.
+
+    Returns the trees and tensors of a dry run.
+    """
+    walk = Walk(live, dry_run=True)
+    with live.generators_kept():
+        trees = {name: walk.item(live.entries[name], name, 0) for name in live.names if name != RNG}
+    return trees, walk.leaves
 
 
 def _memory(tensor: torch.Tensor) -> tuple[int, int] | None:
@@ -94,83 +97,33 @@ def _synchronised_parameters(live: Live, world: int) -> dict[int, torch.Tensor]:
     }
 
 
-class _Walk(Encoder):
-    def __init__(self, live: Live) -> None:
+class Walk(Encoder):
+    """Encodes each object of one state with its adapter.
+
+    A dry run only looks for what a save would refuse. It passes over the many ordinary tensors of modules and
+    optimizers, so its trees for those are not the ones that are saved.
+    """
+
+    def __init__(self, live: Live, *, dry_run: bool = False) -> None:
         super().__init__()
         self.live = live
+        self.dry_run = dry_run
         self.frozen: list[frozen.Share] = []
+        self._in_state_dict = False
 
     def item(self, obj: Any, path: str, depth: int) -> Node:
         kind, obj = classify(obj)
         if depth and type(obj) in CODECS:
             return self.value(obj, path, depth)
-        if kind == "per_rank":
-            before, self.per_rank = self.per_rank, True
-            node = ["per_rank", self.item(obj.obj, path, depth)]
-            self.per_rank = before
-            return node
-        if kind == "module":
-            return self._module(obj, path)
-        if kind == "optimizer":
-            return self._optimizer(obj, path)
-        if kind == "stateful":
-            return ["stateful", self.value(self._state_of(obj), path, depth)]
-        if kind == "generator":
-            return obj.encode(self, path)
-        if kind in ("dict", "list"):
-            try:
-                if (node := self.container(obj, path, depth, self.item)) is not None:
-                    return node
-            except UnsupportedValueError:
-                if depth or not hasattr(obj, "default_factory"):
-                    raise
-            if not depth:  # restored in place, so its own type need not be saved
-                return self.item(dict(obj) if kind == "dict" else list(obj), path, depth)
-        return self.value(obj, path, depth)
+        if not self._in_state_dict or kind not in OBJECT_TAGS:
+            return ADAPTERS[kind].encode(self, obj, path, depth)
+        if depth >= MAX_DEPTH:
+            raise too_deep(path)
+        return ["inner", ADAPTERS[kind].encode(self, obj, path, depth)]
 
-    def _optimizer(self, optimizer: Any, path: str) -> Node:
-        return self.live.optimizers[id(optimizer)].encode(self, path)
-
-    def _state_of(self, obj: Any) -> Any:
-        state = obj.state_dict()
-        if isinstance(obj, SWALR):  # older torch includes a function, which the constructor chooses anyway
-            return {key: value for key, value in state.items() if key != "anneal_func"}
-        return state
-
-    def _details(self, details: Any, path: str, depth: int) -> Node:
-        """Of one submodule. Nearly always just its version, and a large model has thousands."""
-        if len(details) == 1 and type(version := details.get("version")) is int and 0 <= version < 2**63:
-            return {"version": version}
-        return self.value(dict(details), path, depth)
-
-    def _module(self, module: Any, path: str) -> Node:
-        view = self.live.view(module)
-        state = view.state
-        if isinstance(module, Trainable):
-            left_out = frozen.left_out(module, view)
-            self.frozen += frozen.measured_shares(module.frozen, left_out, path)
-            state = {name: value for name, value in state.items() if name not in left_out}
-        fields = {
-            "state": self.items(state, path, 0, self.value),
-            "metadata": self.items(view.metadata, path, 0, self._details),
-            "ddp": {path: ["list", *sorted(ddp.parameters_to_ignore)] for path, ddp in view.ddp.items()},
-        }
-        return ["module", fields]
-
-
-class _Rehearsal(_Walk):
-    """Passes over the many ordinary tensors of modules and optimizers."""
-
-    def _optimizer(self, optimizer: Any, path: str) -> Node:
-        return self.live.optimizers[id(optimizer)].encode_groups(self, path)
-
-    def _state_of(self, obj: Any) -> Any:
-        with suppress(Exception):  # some objects have no state before their first use
-            return None if isinstance(obj, DataLoader) else super()._state_of(obj)  # a loader would start its workers
-
-    def _module(self, module: Any, path: str) -> Node:
-        view = self.live.view(module)
-        if isinstance(module, Trainable):
-            frozen.left_out(module, view, rebase=True)
-        unusual = {name: v for name, v in view.state.items() if type(v) is not torch.Tensor and not is_dtensor(v)}
-        return self.items(unusual, path, 0, self.value)
+    def state_dict(self, state: Any, path: str, depth: int) -> Node:
+        """What a stateful object returned. Objects in it, as a warm-up holds the next scheduler, are marked "inner"."""
+        before, self._in_state_dict = self._in_state_dict, True
+        node = self.item(state, path, depth + 1)
+        self._in_state_dict = before
+        return node

@@ -28,6 +28,7 @@ _TRANSPARENT = {
     "module",
     "optimizer",
     "stateful",
+    "inner",
     "per_rank",
 }
 
@@ -149,7 +150,8 @@ def _optimizer(saved: dict[str, Any]) -> dict[str, Any]:
         groups[str(group)]["params"].append(name)
     firsts = {index.partition(":")[0]: index for index in reversed(groups)}.values()
     used = [group for index, group in groups.items() if group["params"] or index in firsts]
-    return {"state": saved["state"] | saved["other_state"], "param_groups": used}
+    extra = saved["extra"] if isinstance(saved.get("extra"), dict) else {}
+    return {"state": saved["state"] | saved["other_state"], "param_groups": used, **extra}
 
 
 def _generator(kind: str, state: torch.Tensor) -> Any:
@@ -190,6 +192,7 @@ _BUILDERS: dict[str, Callable[..., Any]] = {
     "module": lambda saved: _mapping(collections.OrderedDict, saved["state"], saved["metadata"]),
     "optimizer": _optimizer,
     "stateful": lambda value: value,
+    "inner": lambda value: value,
     "per_rank": lambda value: value,
     "generator": _generator,
 }

@@ -276,19 +276,19 @@ def _view_of(local: torch.Tensor, shape: tuple[int, ...]) -> object:
 
 def _options(tensor: torch.Tensor) -> dict[str, Node]:
     options: dict[str, Node] = {} if tensor.is_cpu else {"device": tensor.device.type}
-    if (tensor.ndim >= 4 or not tensor.is_contiguous()) and is_dense(tensor.shape, tensor.stride()):
+    if (tensor.ndim >= 4 or not tensor.is_contiguous()) and not may_overlap(tensor.shape, tensor.stride()):
         options["strides"] = ["tuple", *tensor.stride()]
     return options
 
 
-def is_dense(shape: tuple[int, ...], strides: tuple[int, ...]) -> bool:
-    """Whether these strides only reorder the dimensions, with no gap and no overlap."""
-    expected = 1
+def may_overlap(shape: tuple[int, ...], strides: tuple[int, ...]) -> bool:
+    """False if these strides only reorder the dimensions and leave gaps, so that each element has its own memory."""
+    reach = 1
     for stride, size in sorted(zip(strides, shape, strict=True)):
-        if size != 1 and stride != expected:
-            return False
-        expected *= size
-    return expected > 0
+        if size == 0 or (size > 1 and stride < reach):
+            return True
+        reach += (size - 1) * stride
+    return False
 
 
 def _refusal(value: object, path: str) -> UnsupportedValueError:

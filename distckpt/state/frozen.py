@@ -1,7 +1,7 @@
 """The parameters that `Trainable` leaves out, and the fingerprints that stand for them."""
 
 import logging
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Mapping
 from typing import Any, NamedTuple
 
 import torch
@@ -29,12 +29,13 @@ def left_out(trainable: Trainable, view: ModuleView, *, rebase: bool = False) ->
     """The frozen parameters that still have the values that they had at the last `rebase`, or when first seen."""
     trainable.saved.update(name for name, p in view.parameters.items() if p.requires_grad or not _has_values(p))
     before, names = dict(trainable.frozen), (view.parameters.keys() & view.state.keys()) - trainable.saved
+    names |= {name for name, weight in view.scales.items() if weight in names} - trainable.saved
     _measure(trainable.frozen, view, names)
     changed = set()
     for name in () if rebase else names & before.keys():
         old, new = before[name], trainable.frozen[name]
         # All ranks see a new version alike, also those whose shard is empty.
-        if old.term != new.term or (old.version != new.version and is_dtensor(view.parameters[name])):
+        if old.term != new.term or (old.version != new.version and is_dtensor(view.parameters.get(name))):
             changed.add(name)
     if changed:
         log.info("%d frozen parameters, such as %s, have changed: saving them from now on", len(changed), min(changed))
@@ -42,15 +43,16 @@ def left_out(trainable: Trainable, view: ModuleView, *, rebase: bool = False) ->
     return names - changed
 
 
-def shares(module: object, view: ModuleView, names: Collection[str], path: str) -> list[Share]:
+def shares(module: object, view: ModuleView, keys: Mapping[str, str]) -> list[Share]:
+    """`keys` has the names to measure, each with its key in the manifest."""
     known = module.frozen if isinstance(module, Trainable) else {}
-    _measure(known, view, names)
-    return measured_shares(known, names, path)
+    _measure(known, view, keys)
+    return measured_shares(known, keys)
 
 
-def measured_shares(known: dict[str, Any], names: Collection[str], path: str) -> list[Share]:
+def measured_shares(known: dict[str, Any], keys: Mapping[str, str]) -> list[Share]:
     """From what `left_out` has just measured."""
-    return [Share(f"{path}/{name}", *known[name][-3:]) for name in sorted(names)]
+    return [Share(keys[name], *known[name][-3:]) for name in sorted(keys)]
 
 
 class _Measure(NamedTuple):
@@ -65,7 +67,7 @@ class _Measure(NamedTuple):
 
 def _measure(known: dict[str, Any], view: ModuleView, names: Collection[str]) -> None:
     """Goes over a whole parameter only if it may have changed, so that a save's cost does not grow with the base."""
-    parameters = {name: view.parameters[name] for name in names}
+    parameters = {name: view.parameters.get(name, view.state[name]) for name in names}
     held = [local_part(p)[0] if is_dtensor(p) else p for p in parameters.values()]
     samples = fingerprints(held, [True] * len(held))
     for (name, parameter), sample in zip(parameters.items(), samples, strict=True):

@@ -59,6 +59,15 @@ def sharded_dim(placement: Any) -> int | None:
     return int(placement.dim) if type(placement).__name__ in ("Shard", "_StridedShard") else None
 
 
+def placement(dim: int | None, factor: int) -> Any:
+    """The placement that has this `sharded_dim` and `split_factor`."""
+    from torch.distributed.tensor.placement_types import Replicate, Shard, _StridedShard
+
+    if dim is None:
+        return Replicate()
+    return Shard(dim) if factor == 1 else _StridedShard(dim, split_factor=factor)
+
+
 def version_of(tensor: torch.Tensor) -> int:
     """Grows with each change in place that autograd sees."""
     return 0 if tensor.is_inference() else int(tensor._version)
@@ -71,6 +80,12 @@ def is_fsdp1_parameter(parameter: torch.Tensor | None) -> bool:
 def children_of(module: nn.Module) -> list[tuple[str, nn.Module]]:
     """Unlike `named_children`, gives a shared child under each of its names, as `state_dict` does."""
     return [(name, child) for name, child in module._modules.items() if child is not None]
+
+
+def non_persistent_buffers(module: nn.Module) -> list[tuple[str, torch.Tensor]]:
+    """The module's own buffers that `state_dict` leaves out."""
+    buffers = ((name, module._buffers.get(name)) for name in sorted(module._non_persistent_buffers_set))
+    return [(name, buffer) for name, buffer in buffers if buffer is not None]
 
 
 def loads_its_own_way(module: nn.Module) -> bool:

@@ -1,45 +1,26 @@
-"""What kind of thing each part of the user's state is, and the modules and optimizers in it."""
+"""One look at the user's state: its entries, and the modules, optimizers and other objects in them."""
 
 from collections.abc import Iterator, Mapping
-from typing import Any, Literal
+from contextlib import contextmanager, suppress
+from functools import cached_property
+from typing import Any
 
-import numpy as np
 import torch
-from torch import nn
+from torch.utils.data import DataLoader
 
 from distckpt.errors import InvalidArgumentError, UnsupportedValueError
-from distckpt.state.encode import CODECS, MAX_DEPTH
-from distckpt.state.generators import RNG, as_generator, global_generators
+from distckpt.format.trees import is_flat
+from distckpt.state.adapters import classify as classify
+from distckpt.state.encode import CODECS
+from distckpt.state.generators import RNG, global_generators
+from distckpt.state.identity import place_of
+from distckpt.state.mentions import MAX_DEPTH, too_deep
 from distckpt.state.modules import ModuleView
-from distckpt.state.optimizers import OptimizerView, is_plain_optimizer
-from distckpt.state.wrappers import PerRank, Trainable, unwrap
+from distckpt.state.nodes import tensors_in
+from distckpt.state.optimizers import OptimizerView, StateDictView, groups_of, has_torch_shape
+from distckpt.state.wrappers import Trainable
 
-Kind = Literal["per_rank", "module", "optimizer", "stateful", "generator", "tensor", "array", "dict", "list", "value"]
-_SCALARS = frozenset((int, float, str, bool, type(None)))
-
-
-def classify(obj: Any) -> tuple[Kind, Any]:
-    """The row of the state table that applies, and the object to which it applies, inside any wrappers."""
-    if type(obj) in _SCALARS:
-        return "value", obj
-    obj = unwrap(obj, modules=False)
-    if isinstance(obj, PerRank):
-        return "per_rank", obj
-    if isinstance(obj, nn.Module | Trainable):
-        return "module", obj
-    if is_plain_optimizer(obj):
-        return "optimizer", obj
-    if generator := as_generator(obj):
-        return "generator", generator
-    if isinstance(obj, torch.Tensor | np.ndarray):
-        return "tensor" if isinstance(obj, torch.Tensor) else "array", obj
-    # Asked of the class where the object is a dict, since some answer to any attribute.
-    asked = type(obj) if isinstance(obj, dict) else obj
-    if all(callable(getattr(asked, name, None)) for name in ("state_dict", "load_state_dict")) and not isinstance(
-        obj, type
-    ):
-        return "stateful", obj
-    return "dict" if isinstance(obj, dict) else "list" if isinstance(obj, list) else "value", obj
+Found = tuple[str, str, Any]  # a path in the state, a kind, and the object
 
 
 def check_entries(state: object) -> None:
@@ -68,34 +49,122 @@ def check_entries(state: object) -> None:
 
 
 class Live:
-    """One look at the whole state."""
+    """The state as it is during one save or load, on the caller's thread. Asks each object for its state only once."""
 
     def __init__(self, state: Mapping[str, object]) -> None:
         check_entries(state)
-        by_entry = {name: list(_holders(obj, name, 0, set())) for name, obj in state.items()}
-        found = [holder for holders in by_entry.values() for holder in holders]
-        with_modules = {name for name, holders in by_entry.items() if any(kind == "module" for _, kind, _ in holders)}
-        self._views = {
-            id(obj): (path, ModuleView(obj.module if isinstance(obj, Trainable) else obj))
-            for path, kind, obj in reversed(found)
-            if kind == "module"
-        }
+        present = {name: obj for name, obj in state.items() if obj is not None}
+        self.objects = {name: list(_objects_in(obj, name, 0, set())) for name, obj in present.items()}
+        self._states: dict[int, Any] = {}
+        self._stateless: set[int] = set()
+        self._views: dict[int, ModuleView] = {}
+        self._optimizers: dict[int, OptimizerView] = {}
+
         # A parameter that several modules hold is named by the largest, whatever their order in the state.
-        self.views = [view for _, view in self._views.values()]
-        names: dict[int, tuple[str, str]] = {}
-        for path, view in sorted(self._views.values(), key=lambda item: (len(item[1].parameters), item[0])):
-            names.update({id(parameter): (path, name) for name, parameter in reversed(view.parameters.items())})
-        self.optimizers = {id(obj): OptimizerView(obj, names) for _, kind, obj in found if kind == "optimizer"}
+        modules = {id(obj): (path, self.view(obj)) for path, obj in reversed(self.of_kind("module"))}
+        self.views = [view for _, view in modules.values()]
+        self._names: dict[int, tuple[str, str]] = {}
+        for path, view in sorted(modules.values(), key=lambda item: (len(item[1].parameters), item[0])):
+            self._names.update({id(parameter): (path, name) for name, parameter in reversed(view.parameters.items())})
         self.device = self._device()
 
         # Modules come first, so that a tensor that is also held elsewhere goes by the module's name for it.
-        present = {name: obj for name, obj in state.items() if obj is not None}
-        order = sorted(present, key=lambda name: (classify(present[name])[0] == "per_rank", name not in with_modules))
+        order = sorted(present, key=lambda name: (classify(present[name])[0] == "per_rank", self.precedence(name) > 0))
         self.entries: dict[str, Any] = {name: present[name] for name in order} | {RNG: global_generators(self.device)}
         self.names = [*present, RNG]
 
-    def view(self, module: object) -> ModuleView:
-        return self._views[id(module)][1]
+    @cached_property
+    def optimizers(self) -> dict[int, OptimizerView]:
+        """Those that keep torch's `state_dict`, by id."""
+        return {id(obj): self.view_as("optimizer", obj) for _, obj in self.of_kind("optimizer")}
+
+    def of_kind(self, kind: str) -> list[tuple[str, Any]]:
+        """The paths and objects of all modules, all optimizers or all stateful objects."""
+        return [(path, obj) for found in self.objects.values() for path, each, obj in found if each == kind]
+
+    def precedence(self, entry: str) -> int:
+        """0 for an entry with a module, 1 for one with an optimizer or a stateful object, and 2 for any other."""
+        return min((int(kind != "module") for _, kind, _ in self.objects.get(entry, ())), default=2)
+
+    def view(self, module: Any) -> ModuleView:
+        if id(module) not in self._views:
+            self._views[id(module)] = ModuleView(module.module if isinstance(module, Trainable) else module)
+        return self._views[id(module)]
+
+    def view_as(self, tag: str, obj: Any, *, saved_as_one: bool = False) -> Any:
+        """The view of a "module" or an "optimizer", or None if `obj` is not one.
+
+        An optimizer with its own `state_dict` counts if that has torch's shape, or had when it was saved.
+        """
+        kind, obj = classify(obj)
+        if tag == "module":
+            return self.view(obj) if kind == "module" else None
+        if id(obj) in self._optimizers:
+            return self._optimizers[id(obj)]
+        if kind == "optimizer":
+            self._optimizers[id(obj)] = OptimizerView(obj, self._name_of)
+        elif kind == "stateful" and groups_of(obj):
+            state = self.state_if_any(obj)
+            if has_torch_shape(obj, state):
+                self._optimizers[id(obj)] = StateDictView(obj, self._name_of, state)
+            elif saved_as_one:
+                return StateDictView(obj, self._name_of, None)
+        return self._optimizers.get(id(obj))
+
+    def state_of(self, obj: Any) -> Any:
+        if id(obj) not in self._states:
+            self._states[id(obj)] = obj.state_dict()
+        return self._states[id(obj)]
+
+    def state_if_any(self, obj: Any) -> Any:
+        """None for a data loader, which would start its workers, and for an object that has no state before its use."""
+        if id(obj) in self._states:
+            return self._states[id(obj)]
+        if not isinstance(obj, DataLoader) and id(obj) not in self._stateless:
+            with suppress(Exception):  # a save asks again, and raises it
+                return self.state_of(obj)
+            self._stateless.add(id(obj))
+        return None
+
+    def ask_for_states(self) -> None:
+        """Before a load: all ranks ask in the same order, since a `state_dict` may be collective."""
+        with self.generators_kept():
+            for _, obj in self.of_kind("stateful"):
+                self.state_if_any(obj)
+
+    @contextmanager
+    def generators_kept(self) -> Iterator[None]:
+        """For code that asks objects for their state, which may draw random numbers."""
+        generators = [(each, each.get()) for each in self.entries[RNG].values()]
+        try:
+            yield
+        finally:
+            for generator, state in generators:
+                generator.set(state)
+
+    def has_stateful(self, entry: str) -> bool:
+        return any(kind == "stateful" for _, kind, _ in self.objects.get(entry, ()))
+
+    def has_optimizer(self) -> bool:
+        return any(groups_of(obj) for found in self.objects.values() for _, kind, obj in found if kind != "module")
+
+    def is_in_module(self, parameter: torch.Tensor) -> bool:
+        return id(parameter) in self._names
+
+    def _name_of(self, parameter: torch.Tensor) -> tuple[str, str] | None:
+        return self._names.get(id(parameter)) or self._wrapped_names.get(place_of(parameter))
+
+    @cached_property
+    def _wrapped_names(self) -> dict[object, tuple[str, str]]:
+        """A model that is wrapped in a stateful object has its parameters' names in that object's state."""
+        taken, names = {name for _, name in self._names.values()}, {}
+        for path, obj in sorted(self.of_kind("stateful"), key=lambda item: item[0], reverse=True):
+            if groups_of(obj):
+                continue
+            for full_name, tensor in reversed(list(tensors_in(self.state_if_any(obj), path))):
+                name = full_name[len(path) + 1 :]
+                names[place_of(tensor)] = path, full_name if name in taken or not name else name
+        return names
 
     def _device(self) -> torch.device | None:
         """The rank's accelerator: where its parameters are, since not every script calls `set_device`."""
@@ -106,26 +175,26 @@ class Live:
         return torch.device("cuda", torch.cuda.current_device()) if torch.cuda.is_initialized() else None
 
 
-def holders_in(state: Mapping[str, object]) -> list[tuple[str, Kind, Any]]:
+def holders_in(state: Mapping[str, object]) -> list[Found]:
     """The modules and optimizers, at any depth, with their paths."""
-    return [item for name, obj in state.items() for item in _holders(obj, name, 0, set())]
+    found = (item for name, obj in state.items() for item in _objects_in(obj, name, 0, set()))
+    return [item for item in found if item[1] != "stateful"]
 
 
-def _holders(obj: Any, path: str, depth: int, searched: set[int]) -> Iterator[tuple[str, Kind, Any]]:
+def _objects_in(obj: Any, path: str, depth: int, searched: set[int]) -> Iterator[Found]:
     """`searched` has the ids of the containers that were gone through, so that each is gone through once."""
     kind, obj = classify(obj)
     if depth > MAX_DEPTH:
-        raise UnsupportedValueError(f"{path:.200} contains itself, or is nested more than {MAX_DEPTH} deep")
+        raise too_deep(path)
     if depth and type(obj) in CODECS:
         return
-    if kind in ("module", "optimizer"):
+    if kind in ("module", "optimizer", "stateful"):
         yield path, kind, obj
     elif kind == "per_rank":
-        yield from _holders(obj.obj, path, depth, searched)
+        yield from _objects_in(obj.obj, path, depth, searched)
     elif kind in ("dict", "list") and id(obj) not in searched:
         searched.add(id(obj))
-        if _SCALARS.issuperset(map(type, obj.values() if kind == "dict" else obj)):
+        if is_flat(obj.values() if kind == "dict" else obj):
             return
         for key, item in obj.items() if kind == "dict" else enumerate(obj):
-            if type(item) not in _SCALARS:
-                yield from _holders(item, f"{path}/{key}", depth + 1, searched)
+            yield from _objects_in(item, f"{path}/{key}", depth + 1, searched)

@@ -8,7 +8,7 @@ from typing import Any
 from torch import nn
 
 from distckpt.errors import UnsupportedValueError
-from distckpt.state import internals
+from distckpt.state import internals, quantized
 from distckpt.state.wrappers import unwrap, wrapped_attribute
 
 
@@ -42,6 +42,15 @@ class ModuleView:
         named = dict(self.module.named_parameters(remove_duplicate=False))
         return dict(zip(_renamed(named, self._clean_of_real), named.values(), strict=True))
 
+    @cached_property
+    def scales(self) -> dict[str, str]:
+        """The names in `state` that only say how a weight is quantized, each with the name of that weight."""
+        return quantized.scales_in(self.modules, self.state)
+
+    def can_leave_out(self, name: str) -> bool:
+        """Whether `Trainable` may keep just a fingerprint of this value."""
+        return name in self.parameters or name in self.scales
+
     def migrating(self, metadata: Mapping[str, Any]) -> tuple[str, ...]:
         """The paths of modules that were saved at another version, and that have code to convert their state."""
         return tuple(
@@ -53,10 +62,12 @@ class ModuleView:
 
     def names_itself(self, name: str) -> bool:
         """Whether a module may, on loading, supply this name or take it in although it lacks it."""
-        return name.startswith(self._own_loaders)
+        return name.startswith(self._own_loaders) and not quantized.is_quantized_layer(self._owner_of(name))
 
     def sizes_itself(self, name: str) -> bool:
         """Whether the module decides this value's shape on loading, as lazy layers and observers do."""
+        if name in self.scales:
+            return quantized.is_packed(name)
         if (
             isinstance(self.state.get(name), nn.UninitializedParameter | nn.UninitializedBuffer)
             or name.rpartition(".")[2] == "_extra_state"
@@ -66,6 +77,8 @@ class ModuleView:
 
     def load(self, state: Mapping[str, Any], metadata: Mapping[str, Any] | None) -> tuple[list[str], list[str]]:
         """Load through the module's own `load_state_dict`. Returns the missing names and the unexpected ones."""
+        scales = {name: state[name] for name in self.scales if name in state}
+        state = {name: value for name, value in state.items() if name not in scales}
         guesses = _renamed(state, self._key_of_clean)
         raw: Any = OrderedDict(
             (self._keys.get(name, key), state[name]) for name, key in zip(state, guesses, strict=True)
@@ -74,8 +87,12 @@ class ModuleView:
             known = {real[:-1]: clean[:-1] for real, clean in self._clean_of_real.items() if clean[:-1] in metadata}
             raw._metadata = {real: dict(metadata[clean]) for real, clean in known.items()}
         missing, unexpected = self.module.load_state_dict(raw, strict=False) or ((), ())
+        quantized.load_scales(self.modules, self.state, self.scales, scales)
         paths = self._clean_of_key | self._clean_of_real
         return _renamed(missing, paths), _renamed(unexpected, paths)
+
+    def _owner_of(self, name: str) -> nn.Module | None:
+        return self.modules.get(name[: name.rfind(".") + 1])
 
     @cached_property
     def _own_loaders(self) -> tuple[str, ...]:

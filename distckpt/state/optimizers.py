@@ -1,6 +1,6 @@
 """An optimizer's settings and state, by the names of its parameters."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
@@ -12,7 +12,7 @@ from distckpt.state.encode import Encoder, Node
 
 # Which parameters a group holds is the program's choice, not a setting to restore.
 MEMBERSHIP = ("params", "param_names")
-Names = Mapping[int, tuple[str, str]]  # id of a parameter -> (its module's path in the state, its name there)
+NameOf = Callable[[torch.Tensor], tuple[str, str] | None]  # gives its module's path in the state, and its name there
 
 
 def is_plain_optimizer(obj: object) -> bool:
@@ -24,19 +24,49 @@ def is_plain_optimizer(obj: object) -> bool:
     return internals.ZERO in internals.lineage(kind) or (inherits and not internals.has_state_dict_hooks(obj))
 
 
+def groups_of(obj: object) -> list[dict[str, Any]]:
+    """The parameter groups of an optimizer or of a wrapper that acts as one. Empty for anything else."""
+    groups = getattr(obj, "param_groups", None)
+    if type(groups) is list and all(isinstance(group, dict) and "params" in group for group in groups):
+        return groups
+    return []
+
+
+def has_torch_shape(optimizer: object, state: Any) -> bool:
+    """Whether `state` lists the optimizer's parameters by position, as `Optimizer.state_dict` does."""
+    if type(state) is not dict or not isinstance(state.get("state"), dict):
+        return False
+    groups = state.get("param_groups")
+    if type(groups) is not list or not all(type(each) is dict and type(each.get("params")) is list for each in groups):
+        return False
+    positions = [position for group in groups for position in group["params"]]
+    sizes, live_sizes = ([len(group["params"]) for group in each] for each in (groups, groups_of(optimizer)))
+    return sizes == live_sizes and all(type(position) is int for position in positions)
+
+
 class OptimizerView:
-    def __init__(self, optimizer: Any, names: Names) -> None:
+    """One look at an optimizer whose state is all in `state` and `param_groups`."""
+
+    is_plain = True
+
+    def __init__(self, optimizer: Any, name_of: NameOf) -> None:
         self.optimizer = self.inner = optimizer  # `inner` holds the state
         if internals.ZERO in internals.lineage(type(optimizer)):
             if internals.steps_inside_ddp(optimizer):
                 raise UnsupportedValueError("ZeroRedundancyOptimizer with overlap_with_ddp=True is not supported")
             self.inner = optimizer.optim
-        if not is_plain_optimizer(self.inner):
-            raise UnsupportedValueError(f"{type(self.inner).__name__} has its own state_dict, so ZeRO cannot save it")
+            if not is_plain_optimizer(self.inner):
+                raise UnsupportedValueError(
+                    f"{type(self.inner).__name__} has its own state_dict, so ZeRO cannot save it"
+                )
+        self.groups: list[dict[str, Any]] = optimizer.param_groups
+        self.defaults: dict[str, Any] = getattr(self.inner, "defaults", {})
+        self.extra: dict[str, Any] = {}  # what `state_dict` has beside "state" and "param_groups"
+
         listed = [(index, p) for index, group in enumerate(optimizer.param_groups) for p in group["params"]]
         if listed and internals.is_fsdp1_parameter(listed[0][1]):
             raise UnsupportedValueError(internals.FSDP1_REFUSAL)
-        known = [names.get(id(parameter)) for _, parameter in listed]
+        known = [name_of(parameter) for _, parameter in listed]
         keys = [name[1] if name else f"#{position}" for position, name in enumerate(known)]
         if len(set(keys)) < len(keys):  # several modules with a name in common
             keys = [f"{name[0]}/{name[1]}" if name else key for name, key in zip(known, keys, strict=True)]
@@ -47,7 +77,11 @@ class OptimizerView:
         """Whether this rank keeps the parameter's state. Under ZeRO only one does."""
         return id(parameter) in self._own
 
-    def encode(self, encoder: Encoder, path: str) -> Node:
+    def state_of(self, parameter: torch.Tensor) -> Any:
+        return self.inner.state.get(parameter)
+
+    def split_state(self, path: str) -> tuple[dict[str, Any], dict[Any, Any]]:
+        """The state of the parameters, by name, and the state under keys that are not parameters."""
         states = {id(key): value for key, value in self.inner.state.items()}
         other = {key: value for key, value in self.inner.state.items() if not isinstance(key, torch.Tensor)}
         state = {key: states[id(p)] for key, (_, p) in self.parameters.items() if id(p) in states}
@@ -55,39 +89,65 @@ class OptimizerView:
             raise UnsupportedValueError(
                 f"{path} has state for a tensor that is in none of its groups: delete that state"
             )
-        groups = self.encode_groups(encoder, path)
-        labels = list(groups)
-        fields = {
-            "class": type(self.inner).__name__,
-            "groups": groups,
-            "params": {
-                key: ["tuple", position, labels[group], *shape_of(parameter)]
-                for position, (key, (group, parameter)) in enumerate(self.parameters.items())
-                if id(parameter) in self._own
-            },
-            "state": encoder.value(state, path),
-            "other_state": encoder.value(other, path),
-        }
-        return ["optimizer", fields]
+        return state, other
 
     def encode_groups(self, encoder: Encoder, path: str) -> dict[str, Node]:
         """Labelled by position and content, since the first groups of two pipeline stages need not be alike."""
-        nodes = [
-            encoder.value({key: group[key] for key in group if key not in MEMBERSHIP}, f"{path}/groups/{index}")
-            for index, group in enumerate(self.optimizer.param_groups)
-        ]
+        nodes = [encoder.value(settings_of(group), f"{path}/groups/{index}") for index, group in enumerate(self.groups)]
         return {f"{index}:{xxh32_hexdigest(ascii(node).encode())}": node for index, node in enumerate(nodes)}
+
+    def install(
+        self, settings: Mapping[int, Mapping[str, Any]], state: Mapping[Any, Any], extra: Mapping[str, Any] = {}
+    ) -> None:
+        """Replace settings, by group, and all state, by parameter. Unlike `load_state_dict`, this casts nothing."""
+        for index, saved in settings.items():
+            for optimizer in (self.optimizer, self.inner):
+                optimizer.param_groups[index].update(settings_of(saved))
+        self.inner.state.clear()
+        self.inner.state.update({k: v for k, v in state.items() if not isinstance(k, torch.Tensor) or self.owns(k)})
 
     def _has_stray_state(self) -> bool:
         return any(isinstance(k, torch.Tensor) and not self.owns(k) and len(v) for k, v in self.inner.state.items())
 
-    def install(self, settings: Mapping[int, Mapping[str, Any]], state: Mapping[Any, Any]) -> None:
-        """Replace settings, by group, and all state, by parameter. Unlike `load_state_dict`, this casts nothing."""
-        for index, saved in settings.items():
-            for optimizer in (self.optimizer, self.inner):
-                optimizer.param_groups[index].update({key: saved[key] for key in saved if key not in MEMBERSHIP})
-        self.inner.state.clear()
-        self.inner.state.update({k: v for k, v in state.items() if not isinstance(k, torch.Tensor) or self.owns(k)})
+
+class StateDictView(OptimizerView):
+    """One look at an optimizer with its own `state_dict`, in torch's shape. Goes only through its own two methods."""
+
+    is_plain = False
+
+    def __init__(self, optimizer: Any, name_of: NameOf, state_dict: dict[str, Any] | None) -> None:
+        """`state_dict` is None if the optimizer cannot give one yet."""
+        super().__init__(optimizer, name_of)
+        parameters = [parameter for group in optimizer.param_groups for parameter in group["params"]]
+        positions = list(range(len(parameters)))
+        self._state: dict[Any, Any] = {}
+        if state_dict is not None:
+            self.groups, self._state = state_dict["param_groups"], state_dict["state"]
+            self.extra = {key: value for key, value in state_dict.items() if key not in ("state", "param_groups")}
+            positions = [position for group in self.groups for position in group["params"]]
+        self._positions = dict(zip(map(id, parameters), positions, strict=True))
+
+    def state_of(self, parameter: torch.Tensor) -> Any:
+        return self._state.get(self._positions[id(parameter)])
+
+    def split_state(self, path: str) -> tuple[dict[str, Any], dict[Any, Any]]:
+        names = {self._positions[id(parameter)]: name for name, (_, parameter) in self.parameters.items()}
+        state = {name: self._state[position] for position, name in names.items() if position in self._state}
+        return state, {key: value for key, value in self._state.items() if key not in names}
+
+    def install(
+        self, settings: Mapping[int, Mapping[str, Any]], state: Mapping[Any, Any], extra: Mapping[str, Any] = {}
+    ) -> None:
+        groups = [
+            {**group, **settings.get(index, {}), "params": [self._positions[id(p)] for p in live["params"]]}
+            for index, (group, live) in enumerate(zip(self.groups, self.optimizer.param_groups, strict=True))
+        ]
+        by_position = {self._positions.get(id(key), key): value for key, value in state.items()}
+        self.optimizer.load_state_dict({"state": by_position, "param_groups": groups, **extra})
+
+
+def settings_of(group: Mapping[str, Any]) -> dict[str, Any]:
+    return {key: value for key, value in group.items() if key not in MEMBERSHIP}
 
 
 def shape_of(parameter: torch.Tensor) -> tuple[int, ...]:

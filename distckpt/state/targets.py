@@ -14,14 +14,25 @@ from distckpt.format.geometry import Box, Shape
 from distckpt.format.manifest import Manifest, TensorRecord
 from distckpt.state import tensors
 from distckpt.state.decode import codec_named, decode, nodes_in, options_of
-from distckpt.state.encode import Node, is_dense
+from distckpt.state.encode import Node, may_overlap
+from distckpt.state.identity import storage_of
 from distckpt.state.tensors import DTYPES, is_dtensor
 
 _HUGE_PAGE = 2 << 20
+_GAPS = 64 << 20  # bytes between the elements of slices, in one load, beyond a multiple of the checkpoint's size
 _CPU = torch.device("cpu")
 _whole = lru_cache(maxsize=1024)(Box.whole)
+
+
+class Placed(NamedTuple):
+    """Placements of its own, on the mesh of a live DTensor."""
+
+    like: torch.Tensor
+    placements: tuple[Any, ...]
+
+
 # Given a "tensor" node and its record, the live tensor whose device and sharding a new one should follow, if any.
-Template = Callable[[Node, TensorRecord], torch.Tensor | None]
+Template = Callable[[Node, TensorRecord], torch.Tensor | Placed | None]
 
 
 class Target(NamedTuple):
@@ -32,10 +43,15 @@ class Target(NamedTuple):
 
 
 class Targets:
+    """Where each saved tensor is to go on this rank. Filled in on the caller's thread, before anything is read."""
+
     def __init__(self, manifest: Manifest, rank: int | None, device: torch.device | None) -> None:
         """`rank` is whose versions to take where ranks differed; None takes the lowest rank's."""
         self.manifest, self.rank, self.device = manifest, rank, device
         self.all: list[Target] = []
+        self.optional: dict[int, str] = {}  # the saved names of some of `all`, by index: see `into`
+        self.ambiguous: list[str] = []  # saved names, each of which takes the lowest rank's value
+        self._room_for_gaps = _GAPS + 16 * sum(shard.data_size for shard in manifest.shards)
         self._by_name: dict[str, torch.Tensor] = {}
         self._claims: dict[tuple[int, int], tuple[str, torch.Tensor]] = {}
 
@@ -52,11 +68,32 @@ class Targets:
         first, view = self._claims.setdefault((address, local.nbytes), (name, local)) if address else (name, local)
         return name if first != name and first and views and _form(view) != _form(local) else first
 
-    def into(self, name: str, live: torch.Tensor) -> None:
-        if self._by_name.get(name) is not live:
-            self._by_name.setdefault(name, live)
-            local, box = tensors.box_of(live)
-            self.all.append(Target(*self.manifest.find(name, self.rank), local, box))
+    def storages(self) -> set[object]:
+        """The allocations of all that has been claimed."""
+        return {storage_of(local) for _, local in self._claims.values()}
+
+    def has(self, name: str) -> bool:
+        return name in self._by_name
+
+    def is_ambiguous(self, name: str) -> bool:
+        """Whether ranks saved different values under this name, none of which is this rank's."""
+        return self.manifest.differs(name) and (self.rank is None or self.rank not in self.manifest.holders(name))
+
+    def into(self, name: str, live: torch.Tensor, *, required: bool = False) -> None:
+        """Read a saved tensor into live memory.
+
+        `required` says that any checkpoint that fits the state overwrites this memory or discards it. Otherwise the
+        target is optional: an older checkpoint may leave it as it is, so a read that fails must not have touched it.
+        """
+        if self._by_name.get(name) is live:
+            return
+        self._by_name.setdefault(name, live)
+        if not required:
+            self.optional[len(self.all)] = name
+        if self.is_ambiguous(name):
+            self.ambiguous.append(name)
+        local, box = tensors.box_of(live)
+        self.all.append(Target(*self.manifest.find(name, self.rank), local, box))
 
     def value(self, node: Node, template: Template | None = None, rank: int | None = None) -> Callable[[], Any]:
         """Make room for the tensors of a plain value. The result builds the value once they have been read."""
@@ -74,28 +111,36 @@ class Targets:
         record, options = self.manifest.tensors[index], options_of(node)
         if record.dtype not in DTYPES:
             raise StateMismatchError(f"{record.name} has the dtype {record.dtype}, which this torch lacks: upgrade it")
+        if rank == self.rank and self.is_ambiguous(node[1]):
+            self.ambiguous.append(node[1])
         like = template(node, record) if template else None
+        like, placements = like if isinstance(like, Placed) else (like, None)
         if like is not None and is_dtensor(like):
-            result = tensors.sharded_like(like, record.shape, DTYPES[record.dtype])
+            result = tensors.sharded_like(like, record.shape, DTYPES[record.dtype], placements)
             local, box = tensors.box_of(result)
         else:
             device = like.device if like is not None else self.device if "device" in options else None
-            local = result = _empty(record.shape, options.get("strides"), DTYPES[record.dtype], device)
+            local = result = self._empty(record.shape, options.get("strides"), DTYPES[record.dtype], device or _CPU)
             box = _whole(record.shape)
         if local.nbytes >= _HUGE_PAGE:
             _advise_huge_pages(local)
         self._by_name[node[1]] = result
         self.all.append(Target(index, version, local, box))
 
+    def _empty(self, shape: Shape, saved_strides: Node, dtype: torch.dtype, device: torch.device) -> torch.Tensor:
+        """A slice keeps the gaps between its elements, within a limit: strides are only a claim in a file."""
+        strides = tuple(saved_strides[1:]) if saved_strides else ()
+        if strides and len(strides) == len(shape) and prod(shape) and not may_overlap(shape, strides):
+            span = 1 + sum((size - 1) * stride for size, stride in zip(shape, strides, strict=True))
+            gaps = (span - prod(shape)) * dtype.itemsize
+            if gaps <= self._room_for_gaps:
+                self._room_for_gaps -= gaps
+                return torch.empty_strided(shape, strides, dtype=dtype, device=device)
+        return torch.empty(shape, dtype=dtype, device=device)
+
 
 def _form(tensor: torch.Tensor) -> object:
     return tensor.shape, tensor.stride(), tensor.dtype
-
-
-def _empty(shape: Shape, strides: Node, dtype: torch.dtype, device: torch.device | None) -> torch.Tensor:
-    if strides and len(strides) == len(shape) + 1 and prod(shape) and is_dense(shape, tuple(strides[1:])):
-        return torch.empty_strided(shape, strides[1:], dtype=dtype, device=device or _CPU)
-    return torch.empty(shape, dtype=dtype, device=device or _CPU)
 
 
 def _advise_huge_pages(tensor: torch.Tensor) -> None:

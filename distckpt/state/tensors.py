@@ -113,17 +113,20 @@ def box_of(tensor: torch.Tensor) -> tuple[torch.Tensor, Box]:
     return local, Box(offsets, tuple(local.shape))
 
 
-def sharded_like(template: Any, shape: Shape, dtype: torch.dtype) -> torch.Tensor:
-    """An empty DTensor that is sharded as `template` is, along the dimensions in which the two agree."""
+def sharded_like(
+    template: Any, shape: Shape, dtype: torch.dtype, placements: tuple[Any, ...] | None = None
+) -> torch.Tensor:
+    """An empty DTensor on the mesh of `template`. By default it is cut as that is, where their dimensions agree."""
     from torch.distributed.tensor import DTensor, Replicate
 
-    if shape == tuple(template.shape):
+    if placements is None and shape == tuple(template.shape):
         return torch.empty_like(template.detach(), dtype=dtype)
 
     def agrees(dim: int | None) -> bool:
         return dim is not None and len(shape) == template.ndim and shape[dim] == template.shape[dim]
 
-    placements = tuple(each if agrees(internals.sharded_dim(each)) else Replicate() for each in template.placements)
+    if placements is None:
+        placements = tuple(each if agrees(internals.sharded_dim(each)) else Replicate() for each in template.placements)
     grid, _, cell = _sharding(template.device_mesh, placements, len(shape))
     sizes = (0,) if cell is None else cell_box(shape, grid, cell).sizes
     local = torch.empty(sizes, dtype=dtype, device=internals.local_of(template).device)

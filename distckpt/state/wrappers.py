@@ -18,6 +18,19 @@ class PerRank:
     obj: Any
 
 
+@dataclass(frozen=True)
+class PlainValue:
+    """An entry that is saved as a plain value and only read as one. What cannot come back as it went in is refused."""
+
+    value: Any
+
+    def state_dict(self) -> Any:
+        return self.value
+
+    def load_state_dict(self, _: Any) -> None:
+        raise TypeError("this entry is read as new values, never in place")
+
+
 @dataclass(eq=False)
 class Trainable:
     """Marks a module of which only the buffers and the parameters that train are saved.

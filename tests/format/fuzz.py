@@ -23,8 +23,9 @@ import distckpt
 from distckpt.format.geometry import Box
 from distckpt.format.manifest import parse_commit, parse_manifest
 from distckpt.format.trees import check_trees
-from distckpt.restore.load import read_value, trees_for
+from distckpt.restore.load import read_value
 from distckpt.restore.plan import find_extents
+from distckpt.restore.trees import trees_for
 from distckpt.state.decode import decode
 from tests.format import samples
 

@@ -211,7 +211,9 @@ def test_a_model_with_no_memory_is_refused(tmp_path):
     save(tmp_path, {"model": nn.Linear(2, 2, bias=False)})
     with pytest.raises(distckpt.StateMismatchError) as error:
         resume(tmp_path, {"model": nn.Linear(2, 2, bias=False, device="meta")})
-    assert problems(error) == ["model/weight is on the meta device: give it memory first, with to_empty()"]
+    assert problems(error) == [
+        "model/weight is on the meta device: build the model with real memory, or call to_empty()"
+    ]
 
 
 def test_a_load_that_fails_in_the_module_forbids_saving(tmp_path):

@@ -113,7 +113,11 @@ def test_differing_values_go_back_to_their_rank_or_else_come_from_the_lowest(tmp
     results = run_ranks(3, resuming_ddp, tmp_path)
     for rank, (values, drawn, shared, unresumed, _) in enumerate(results):
         assert_same((values, drawn, shared), (saved[0][0], saved[rank][1] if rank < 2 else unresumed, saved[0][2]))
-    assert results[0][4] == ["['progress'] differed between the ranks that saved them: taking the lowest rank's values"]
+    (warning,) = results[0][4]
+    assert warning == (
+        "model/1.running_mean, model/1.running_var, model/3.bias, progress differed between the ranks that saved them: "
+        "taking the lowest rank's values"
+    )
     resume(tmp_path, {"model": (model := tiny_model(9))})
     assert_same(model.state_dict(), saved[0][0]["model"])
 

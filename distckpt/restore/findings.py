@@ -1,0 +1,93 @@
+"""What the ranks find when they lay a checkpoint over their states, and the one error that lists all mismatches."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from distckpt.comm import Group
+from distckpt.comm.group import Gathered
+from distckpt.comm.ranks import describe
+from distckpt.errors import StateMismatchError
+from distckpt.format.manifest import Manifest
+from distckpt.state import frozen
+from distckpt.state.binding import Binding
+
+SHOWN = 30  # mismatches of each kind in one error
+
+
+@dataclass(frozen=True)
+class _Problem:
+    text: str
+
+
+@dataclass(frozen=True)
+class _Mismatched:
+    entry: str
+
+
+@dataclass(frozen=True)
+class _Unclaimed:
+    """Saved names that one rank has no place for. That is a mismatch only if no rank has."""
+
+    path: str
+    names: list[str]
+    remedy: str | None
+
+
+@dataclass(frozen=True)
+class _Frozen:
+    shares: Any  # a list of frozen.Share
+
+
+def findings_of(binding: Binding) -> Iterator[object]:
+    """This rank's messages for `raise_mismatches`."""
+    plan = binding.plan
+    yield from map(_Problem, plan.problems)
+    yield from map(_Mismatched, binding.mismatched)
+    yield from (_Unclaimed(path, names, plan.remedies.get(path)) for path, names in plan.unclaimed.items())
+    yield _Frozen(plan.frozen)
+
+
+def raise_mismatches(findings: Gathered, manifest: Manifest, group: Group) -> None:
+    problems = [
+        problem.text if ranks == group.everyone else f"{problem.text} ({describe(ranks)})"
+        for problem, ranks in findings.with_ranks(_Problem)
+    ]
+    by_path: dict[str, list[_Unclaimed]] = {}
+    for unclaimed in findings.distinct(_Unclaimed):
+        by_path.setdefault(unclaimed.path, []).append(unclaimed)
+    extra, remedies, to_skip = [], [], []
+    for path, reports in by_path.items():
+        names = sorted(set.intersection(*(set(report.names) for report in reports)))
+        extra += [f"{path}/{name} is in the checkpoint, but not here" for name in names]
+        remedy = next((report.remedy for report in reports if report.remedy), None)
+        if names and remedy:
+            remedies.append(remedy)
+        elif names:
+            to_skip.append(f"{path}/")
+
+    shares = (frozen.Share(*share) for message in findings.distinct(_Frozen) for share in message.shares)
+    changed = [name for name, total in frozen.totals(shares).items() if manifest.frozen[name] != total]
+    other_base = [
+        f"{name} was frozen and not saved, and has other values here: load the same base model first"
+        for name in changed
+    ]
+    if not (problems or extra or other_base):
+        return
+
+    entries = {message.entry for message in findings.distinct(_Mismatched)}
+    entries |= {entry for entry in manifest.entries for name in to_skip + changed if name.startswith(f"{entry}/")}
+    if entries:
+        remedies.append(
+            f"To leave an entry as it is, pass skip={sorted(entries)}. To load only what fits, use load_weights"
+        )
+    commit = manifest.commit
+    raise StateMismatchError(
+        f"step {commit.step}, saved by {commit.world_size} rank(s), does not fit the state:\n"
+        + "".join(f"  {line}\n" for kind in (problems, extra, other_base) for line in _first(kind))
+        + "\n".join(remedies)
+    )
+
+
+def _first(lines: Sequence[str]) -> Sequence[str]:
+    return lines if len(lines) <= SHOWN else [*lines[:SHOWN], f"and {len(lines) - SHOWN} more"]

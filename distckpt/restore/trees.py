@@ -1,0 +1,72 @@
+"""The trees that a rank is to load: its own where the ranks differed, with what has moved to it from others."""
+
+from collections.abc import Collection
+from dataclasses import dataclass
+from typing import Any
+
+from distckpt.comm import Group
+from distckpt.errors import CorruptCheckpointError
+from distckpt.format.manifest import Manifest, parse_own_trees
+from distckpt.format.shard import blocks_in
+from distckpt.format.trees import Node
+from distckpt.restore.read import Shards
+from distckpt.state.live import Live
+from distckpt.state.merge import overlay
+from distckpt.state.regroup import Regrouping
+
+
+@dataclass(frozen=True)
+class _Gained:
+    paths: Any  # a list of str
+
+
+def own_rank(manifest: Manifest, group: Group) -> int | None:
+    """Whose values this rank takes where the ranks differed. None, for the lowest rank's, on another world size."""
+    return group.rank if manifest.commit.world_size == group.world else None
+
+
+def trees_for(shards: Shards, rank: int | None, entries: Collection[str]) -> dict[str, Node]:
+    """Collective. The trees of the entries as `rank` saved them, or as the lowest rank did."""
+    manifest = shards.manifest
+    if not manifest.own_entries:
+        return manifest.entries
+    wanted = rank is not None and any(name in entries for name in manifest.own_entries)
+    numbers = [number for number, shard in enumerate(manifest.shards) if wanted and shard.values_of == rank][:1]
+    text = bytearray(sum(manifest.shards[number].data_size for number in numbers))
+
+    def collect(_: int, offset: int, data: memoryview) -> None:
+        text[offset : offset + len(data)] = data
+
+    def parse() -> dict[str, Node]:
+        try:
+            own = parse_own_trees(text or b"{}", manifest)
+        except ValueError as error:
+            raise CorruptCheckpointError(f"the values of rank {rank} cannot be read: {error}") from None
+        return manifest.entries | {name: overlay(tree, manifest.entries[name]) for name, tree in own.items()}
+
+    shards.read([{number: [(0, blocks_in(len(text)))] for number in numbers}], collect)
+    return shards.group.run_on_all("parse own values", parse)
+
+
+def trees_for_state(shards: Shards, live: Live, skip: Collection[str]) -> dict[str, Node]:
+    """Collective. `trees_for`, in which each stateful object has the names that it has on this rank now."""
+    group, manifest = shards.group, shards.manifest
+    rank, wanted = own_rank(manifest, group), [name for name in live.entries if name not in skip]
+    trees = trees_for(shards, rank, wanted)
+    if group.world == 1 or (rank is not None and not manifest.own_entries):
+        return trees
+    names = [name for name in wanted if name in trees and live.has_stateful(name)]
+    names = [name for name in names if rank is None or name in manifest.own_entries]
+
+    def regrouped(regrouping: Regrouping) -> dict[str, Node]:
+        own = {} if rank is None else trees
+        return {
+            name: regrouping.tree(live.entries[name], own.get(name), manifest.entries[name], name) for name in names
+        }
+
+    def gained() -> list[_Gained]:
+        regrouped(first := Regrouping(live))
+        return [_Gained(first.gained)]
+
+    moved = {path for each in group.all_gather("moved names", gained).distinct(_Gained) for path in each.paths}
+    return trees | group.run_on_all("regroup", lambda: regrouped(Regrouping(live, moved)))

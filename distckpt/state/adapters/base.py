@@ -1,0 +1,44 @@
+"""What an adapter is."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from distckpt.format.trees import Node
+    from distckpt.state.binding import Binding
+    from distckpt.state.capture import Walk
+    from distckpt.state.plan import Finish
+
+
+class Adapter(ABC):
+    """How one kind of live object is recognised, saved and restored in place. Adapters hold no state.
+
+    `path` is the object's place in the state, such as "progress/best", and `depth` is 0 for an entry itself.
+    """
+
+    kind: str
+
+    @abstractmethod
+    def matches(self, obj: Any) -> bool: ...
+
+    def subject(self, obj: Any) -> Any:
+        """What `encode` and `bind` are to be given for an object that matches."""
+        return obj
+
+    def encode(self, walk: Walk, obj: Any, path: str, depth: int) -> Node:
+        """The object's tree. By default it is saved as a plain value."""
+        return walk.value(obj, path, depth)
+
+    @abstractmethod
+    def bind(self, binding: Binding, obj: Any, node: Node, path: str, depth: int) -> Finish | None:
+        """Add to `binding.plan`, and return the step that will restore `obj`. Must not change `obj` itself.
+
+        None means that `obj` cannot take this node. An item of a container is then replaced, and for an entry that is
+        a mismatch.
+        """
+
+
+def nothing() -> None:
+    """The step for an object that is complete once its tensors have been read."""

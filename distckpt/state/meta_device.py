@@ -1,0 +1,134 @@
+"""A model that was built on the meta device, and what `to_empty` leaves undone.
+
+It gives non-persistent buffers, such as a rotary embedding's frequencies, memory but no values, and no checkpoint holds
+those. It also unties tied weights. Both would go unnoticed, so a checkpoint keeps enough to notice them.
+"""
+
+import math
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch.utils.weak import WeakIdKeyDictionary
+
+from distckpt.format.trees import Node, tag_of
+from distckpt.state import internals
+from distckpt.state.identity import place_of
+from distckpt.state.modules import ModuleView
+from distckpt.state.nodes import dense_name
+from distckpt.state.wording import abridged
+
+_SAMPLES = 1024
+_TOLERANCE = 0.02  # another device or dtype computes other last bits
+
+
+@dataclass
+class _Seen:
+    """A non-persistent buffer as it was first seen. One that has changed since is scratch space, not a constant."""
+
+    version: int
+    magnitude: float | None = None
+
+
+_seen: Any = WeakIdKeyDictionary()
+
+
+def advice(view: ModuleView) -> str:
+    """How to give this model memory."""
+    text = "build the model with real memory, or call to_empty()"
+    undone = []
+    if buffers := list(_non_persistent_buffers(view)):
+        undone.append(f"initialise the non-persistent buffers, which no checkpoint holds ({abridged(buffers)})")
+    first_names: dict[int, str] = {}
+    ties = [(name, first_names.setdefault(id(parameter), name)) for name, parameter in view.parameters.items()]
+    if tied := [f"{name} to {first}" for name, first in ties if name != first]:
+        undone.append(f"tie the weights again ({abridged(tied)})")
+    return f"{text} and then {' and '.join(undone)}" if undone else text
+
+
+def problem_of(view: ModuleView, saved: dict[str, Node], path: str) -> str | None:
+    """The mismatch, if saved tensors have no memory to go to."""
+    names = [
+        f"{path}/{name}"
+        for name, value in view.state.items()
+        if isinstance(value, torch.Tensor) and value.is_meta and dense_name(saved.get(name))
+        if not view.sizes_itself(name)
+    ]
+    if not names:
+        return None
+    return f"{abridged(names)} {'is' if len(names) == 1 else 'are'} on the meta device: {advice(view)}"
+
+
+def watch_constants(view: ModuleView) -> dict[str, torch.Tensor]:
+    """The non-persistent buffers that have not changed since they were first seen."""
+    constants = {}
+    for name, buffer in _non_persistent_buffers(view).items():
+        if type(buffer) is torch.Tensor and buffer.layout is torch.strided and not buffer.is_meta and buffer.numel():
+            version = internals.version_of(buffer)
+            if _seen.setdefault(buffer, _Seen(version)).version == version:
+                constants[name] = buffer
+    return constants
+
+
+def summarize_constants(view: ModuleView) -> dict[str, Node]:
+    """For each constant, its size and the mean magnitude of a sample. Measured once, so a save waits for no device."""
+    summaries = {}
+    for name, buffer in watch_constants(view).items():
+        seen = _seen[buffer]
+        if seen.magnitude is None:
+            seen.magnitude = _magnitude(buffer)
+        if math.isfinite(seen.magnitude):
+            summaries[name] = ["tuple", buffer.numel(), seen.magnitude]
+    return summaries
+
+
+def warnings_for(view: ModuleView, saved: dict[str, Any], path: str) -> list[str]:
+    """For a module that has been loaded from these fields."""
+    warnings = []
+    if names := _changed_constants(view, saved.get("constants")):
+        warnings.append(
+            f"{path}: the non-persistent buffers {abridged(names)} had other values when it was saved, and no "
+            "checkpoint holds them. After to_empty() they are uninitialised: compute them again"
+        )
+    if names := _untied(view, saved["state"]):
+        warnings.append(
+            f"{path}: {abridged(names)} were tied when it was saved, but are not here, so they will train apart. "
+            "to_empty() unties weights: tie them again before the optimizer is made"
+        )
+    return warnings
+
+
+def _changed_constants(view: ModuleView, summaries: Node) -> list[str]:
+    changed = []
+    for name, buffer in watch_constants(view).items() if type(summaries) is dict else ():
+        summary = summaries.get(name)
+        if tag_of(summary) != "tuple" or [type(field) for field in summary[1:]] != [int, float]:
+            continue
+        if summary[1] == buffer.numel() and not math.isclose(summary[2], _magnitude(buffer), rel_tol=_TOLERANCE):
+            changed.append(name)
+    return changed
+
+
+def _untied(view: ModuleView, nodes: dict[str, Node]) -> list[str]:
+    first_names: dict[str, str] = {}
+    pairs = []
+    for name, parameter in view.parameters.items():
+        if stored := dense_name(nodes.get(name)):
+            first = first_names.setdefault(stored, name)
+            if first != name and place_of(view.parameters[first]) != place_of(parameter):
+                pairs.append(f"{first} and {name}")
+    return pairs
+
+
+def _non_persistent_buffers(view: ModuleView) -> dict[str, torch.Tensor]:
+    return {
+        f"{path}{name}": buffer
+        for path, module in view.modules.items()
+        for name, buffer in internals.non_persistent_buffers(module)
+    }
+
+
+def _magnitude(buffer: torch.Tensor) -> float:
+    flat = buffer.detach().reshape(-1)
+    sample = flat[:: len(flat) // _SAMPLES | 1].cpu()
+    return float((sample.abs() if sample.is_complex() else sample).double().abs().mean())

@@ -1,0 +1,101 @@
+"""Walk a saved tree side by side with a live value."""
+
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import torch
+
+from distckpt.format.trees import Node, is_flat, nodes_in, tag_of
+
+OBJECT_TAGS = ("module", "optimizer", "stateful", "generator")  # saved from a live object, and of no use without one
+_DICT_SUBCLASSES = ("OrderedDict", "Counter", "defaultdict")
+
+
+def holds_objects(node: Node) -> bool:
+    return any(found[0] in OBJECT_TAGS for found in nodes_in(node))
+
+
+def holds_plain_values(node: Node) -> bool:
+    """Whether a tree has anything but tensors, modules, optimizers, generators and the containers around them."""
+    tag = tag_of(node)
+    if tag in ("tensor", "parameter", "module", "optimizer", "generator"):
+        return False
+    if tag in ("stateful", "inner"):
+        return holds_plain_values(node[1])
+    children = children_of(node)
+    return any(map(holds_plain_values, children.values())) if children else items_of(node) is None
+
+
+def dense_name(node: Node) -> str | None:
+    """The stored tensor that a node is, if it is simply one."""
+    if tag_of(node) in ("parameter", "variable"):
+        node = node[1]
+    return node[1] if tag_of(node) == "tensor" else None
+
+
+def items_of(node: Node) -> dict[Any, Node] | None:
+    """The items of a saved dict whose keys are scalars. None for any other node."""
+    if tag_of(node) in _DICT_SUBCLASSES:
+        node = node[1]
+    if type(node) is dict:
+        return node
+    if tag_of(node) == "dict" and is_flat(node[1::2]):
+        return dict(zip(node[1::2], node[2::2], strict=True))
+    return None
+
+
+def children_of(node: Node) -> dict[Any, Node]:
+    """The items of a saved dict by key, or of a saved list or tuple by index, unless all of these are scalars."""
+    if tag_of(node) in ("list", "tuple"):
+        return {} if is_flat(node) else dict(enumerate(node[1:]))
+    return items_of(node) or {}
+
+
+def with_children(node: Node, children: dict[Any, Node]) -> Node:
+    """A container of the same type as `node` that holds `children`."""
+    if tag_of(node) in ("list", "tuple"):
+        return [node[0], *children.values()]
+    if tag_of(node) in _DICT_SUBCLASSES:
+        return [node[0], with_children(node[1], children), *node[2:]]
+    if all(type(key) is str for key in children):
+        return children
+    return ["dict", *(part for item in children.items() for part in item)]
+
+
+def live_children(value: Any) -> Mapping[Any, Any]:
+    """What `children_of` is for a node."""
+    if isinstance(value, list | tuple):
+        return {} if is_flat(value) else dict(enumerate(value))
+    return value if isinstance(value, dict) else {}
+
+
+def tensors_in(value: Any, path: str) -> Iterator[tuple[str, torch.Tensor]]:
+    """The tensors in nested dicts, lists and tuples, with their paths."""
+    if isinstance(value, torch.Tensor):
+        yield path, value
+    for key, item in live_children(value).items():
+        yield from tensors_in(item, f"{path}/{key}")
+
+
+def paired_tensors(value: Any, node: Node) -> Iterator[tuple[torch.Tensor, Node]]:
+    """Each tensor in `value` with the node that was saved in its place, if there is one."""
+    if isinstance(value, torch.Tensor):
+        yield value, node
+    elif live := live_children(value):
+        for key, child in children_of(node).items():
+            if key in live:
+                yield from paired_tensors(live[key], child)
+
+
+def missing_tensors(value: Any, node: Node, path: str) -> Iterator[str]:
+    """The paths of the tensors in `value` that lie under a key that the saved dict lacks."""
+    live, saved = live_children(value), items_of(node)
+    if saved is None:
+        for key, child in children_of(node).items():
+            yield from missing_tensors(live.get(key), child, f"{path}/{key}")
+        return
+    for key, item in live.items():
+        if key in saved:
+            yield from missing_tensors(item, saved[key], f"{path}/{key}")
+        else:
+            yield from (name for name, _ in tensors_in(item, f"{path}/{key}"))

@@ -1,0 +1,116 @@
+"""What one rank finds when it lays a checkpoint over its state."""
+
+import logging
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+
+from distckpt.format.trees import Node
+from distckpt.state.decode import options_of
+from distckpt.state.frozen import Share
+from distckpt.state.identity import storage_of
+from distckpt.state.nodes import dense_name
+from distckpt.state.targets import Targets
+from distckpt.state.tensors import DTYPE_NAMES, is_dtensor, local_part
+
+Finish = Callable[[], Any]  # a step to take once all tensors have been read
+
+
+@dataclass(frozen=True)
+class Note:
+    """A line for the log, if the load goes ahead."""
+
+    level: int
+    text: str
+
+
+@dataclass
+class LoadPlan:
+    """The memory to read into, the mismatches, and what to tell the user. Making it changes nothing in the state.
+
+    The adapters fill it in on the caller's thread. It is local: `restore/load.py` compares the ranks' plans.
+    """
+
+    targets: Targets
+    resuming: bool  # rather than loading another run
+    may_lend: bool = True  # whether an object's `load_state_dict` may be given that object's own memory
+    entry: str = ""  # the one that is being bound
+    problems: list[str] = field(default_factory=list)
+    remedies: dict[str, str] = field(default_factory=dict)  # by path: better advice than to skip its entry
+    unclaimed: dict[str, list[str]] = field(default_factory=dict)  # by path; a problem if no rank claims them
+    frozen: list[Share] = field(default_factory=list)
+    lent: dict[str, list[torch.Tensor]] = field(default_factory=dict)  # by entry: see `lend`
+    notes: list[Note] = field(default_factory=list)
+
+    def warn(self, text: str) -> None:
+        self.notes.append(Note(logging.WARNING, text))
+
+    def in_place(self, live: Any, node: Node, path: str, *, lenient: bool = False, required: bool = False) -> bool:
+        """Arrange to read a saved tensor straight into `live`. If their shapes differ, that is a problem.
+
+        With `lenient`, another rank's value will do. For `required`, see `Targets.into`.
+        """
+        name = dense_name(node)
+        if name is None or not is_dense_tensor(live):
+            return False
+        record = self.targets.record(name)
+        if live.is_meta:
+            self.problems.append(f"{path} is on the meta device, so it has no memory to load into")
+        elif record.shape != live.shape:
+            self.problems.append(f"{path} has the shape {tuple(live.shape)} here and {record.shape} in the checkpoint")
+        elif not lenient and self.targets.is_ambiguous(name):
+            self.problems.append(f"{path} differed between the ranks that saved it, so it needs as many ranks")
+        elif (other := self.targets.claim(live, name, views=True)) != name:
+            if self.targets.manifest.held_together(name, other):
+                self.problems.append(f"{path} is tied to {other} here, but not in the checkpoint")
+        else:
+            if record.dtype != DTYPE_NAMES[live.dtype]:
+                self.warn(f"{self.entry}: converting {record.dtype} to {DTYPE_NAMES[live.dtype]}")
+            self.targets.into(name, live, required=required)
+        return True
+
+    def can_hold(self, live: Any, node: Node) -> bool:
+        """Whether `live` can take the saved tensor just as it is, and is not the place of another. Claims it if so."""
+        name = dense_name(node)
+        if name is None or not is_dense_tensor(live) or live.grad_fn or live.is_meta or 0 in live.stride():
+            return False
+        record = self.targets.record(name)
+        if (record.shape, record.dtype) != (live.shape, DTYPE_NAMES[live.dtype]):
+            return False
+        return self.targets.claim(live, name) == name
+
+    def reuse(self, pairs: Iterable[tuple[torch.Tensor, Node]], *, required: bool = False) -> list[torch.Tensor]:
+        """Read saved tensors into the live ones that they are to replace, to save memory. Returns those that fit."""
+        reused = []
+        for live, node in pairs:
+            name = dense_name(node)
+            if name and self.can_hold(live, node) and _has_saved_strides(live, node) and not self.targets.has(name):
+                self.targets.into(name, live.detach() if live.requires_grad else live, required=required)
+                reused.append(live)
+        return reused
+
+    def lend(self, pairs: Iterable[tuple[torch.Tensor, Node]], *, required: bool = False) -> None:
+        """`reuse`, for tensors that then go to an object's own `load_state_dict`.
+
+        That code may spoil them, say by clearing a buffer before it copies into it. So the loader looks whether they
+        have changed afterwards, and if so loads the entry again from copies.
+        """
+        if not self.may_lend:
+            return
+        taken = self.targets.storages()
+        free = [(live, node) for live, node in pairs if is_dense_tensor(live) and storage_of(live) not in taken]
+        self.lent.setdefault(self.entry, []).extend(local_part(live)[0] for live in self.reuse(free, required=required))
+
+
+def is_dense_tensor(value: Any) -> bool:
+    plain = type(value) is torch.Tensor or type(value) is torch.nn.Parameter or is_dtensor(value)
+    return plain and value.layout is torch.strided and value.dtype in DTYPE_NAMES and not value.is_nested
+
+
+def _has_saved_strides(live: torch.Tensor, node: Node) -> bool:
+    strides = options_of(node).get("strides")
+    if is_dtensor(live):
+        return True
+    return tuple(strides[1:]) == live.stride() if strides else live.is_contiguous()
