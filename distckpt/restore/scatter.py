@@ -12,12 +12,14 @@ from distckpt.format.manifest import ITEM_SIZES, Manifest
 from distckpt.restore.plan import Extent, Needs, find_extents, needs_of, touching
 from distckpt.state import tensors
 from distckpt.state.targets import Target
-from distckpt.state.tensors import DTYPE_NAMES, DTYPES, MEMORY, as_integers
+from distckpt.state.tensors import DTYPE_NAMES, DTYPES, as_integers, memory_at
 
 _SMALL = 64 << 10  # bytes that are quicker to copy than to release the GIL for
 
 
 class Scatter:
+    """Knows where each byte of a checkpoint goes on this rank. Made on the caller's thread, called by the readers."""
+
     def __init__(self, manifest: Manifest, targets: Sequence[Target]) -> None:
         self._manifest, self._targets = manifest, targets
         self._extents = find_extents(manifest, ((record, version, box) for record, version, _, box in targets))
@@ -44,6 +46,7 @@ class Scatter:
         if shard not in self._extents:  # it is read only to be checked
             return
         address, end = ctypes.addressof(ctypes.c_char.from_buffer(data)), offset + len(data)
+        for_gpus: dict[torch.device, list[Extent]] = {}
         for extent in touching(self._extents[shard], self._reach[shard], offset, end):
             start, stop, target, first, cell = extent
             record, _, local, box = self._targets[target]
@@ -52,22 +55,44 @@ class Scatter:
             if start < offset or stop > end:
                 start, stop = max(offset, start), min(end, stop)
                 first += (start - extent.offset) // size
+                extent = Extent(start, stop, target, first, cell)
             shift = 0 if cell == box else _shift(cell, box)
             if shift is not None and tensors.is_host_memory(local) and _as_stored(local, dtype):
                 if not (base := local.data_ptr()):
                     raise CheckpointError(f"the memory of {self._manifest.tensors[record].name} has been freed")
                 at = base + (first + shift) * size
                 if stop - start < _SMALL:
-                    MEMORY[at - 1 : at - 1 + stop - start] = data[start - offset : stop - offset]
+                    memory_at(at, stop - start)[:] = data[start - offset : stop - offset]
                 else:
                     ctypes.memmove(at, address + start - offset, stop - start)
+            elif local.is_cuda:
+                for_gpus.setdefault(local.device, []).append(extent)
             else:
-                source = torch.frombuffer(data[start - offset : stop - offset], dtype=torch.uint8).view(DTYPES[dtype])
-                if local.is_cuda:  # this thread starts on GPU 0 and its default stream
-                    with torch.cuda.device(local.device), torch.cuda.stream(self._streams[local.device]):
-                        _copy_boxes(source, first, extent, local, box)
-                else:
-                    _copy_boxes(source, first, extent, local, box)
+                self._copy_with_torch(extent, data[start - offset : stop - offset])
+        for device, extents in for_gpus.items():
+            self._upload(device, extents, address - offset)
+
+    def _upload(self, device: torch.device, extents: list[Extent], origin: int) -> None:
+        """Copy through one page-locked block, and wait once. The other threads go on reading meanwhile.
+
+        `origin` is the address that the shard's data would begin at.
+        """
+        start, stop = min(extent.offset for extent in extents), max(extent.end for extent in extents)
+        stream = self._streams[device]
+        with torch.cuda.device(device), torch.cuda.stream(stream):  # this thread starts on GPU 0 and its default stream
+            block = torch.empty(stop - start, dtype=torch.uint8, device="cpu", pin_memory=True)  # torch reuses these
+            ctypes.memmove(block.data_ptr(), origin + start, stop - start)
+            data = memory_at(block.data_ptr(), stop - start)
+            try:
+                for extent in extents:
+                    self._copy_with_torch(extent, data[extent.offset - start : extent.end - start])
+            finally:
+                stream.synchronize()
+
+    def _copy_with_torch(self, extent: Extent, data: memoryview) -> None:
+        record, _, local, box = self._targets[extent.target]
+        source = torch.frombuffer(data, dtype=torch.uint8).view(DTYPES[self._manifest.tensors[record].dtype])
+        _copy_boxes(source, extent, local, box)
 
 
 def _as_stored(local: torch.Tensor, dtype: str) -> bool:
@@ -81,14 +106,18 @@ def _shift(cell: Box, box: Box) -> int | None:
     return (cell.offsets[0] - box.offsets[0]) * torch.Size(cell.sizes[1:]).numel()
 
 
-def _copy_boxes(source: torch.Tensor, first: int, extent: Extent, local: torch.Tensor, box: Box) -> None:
-    """The path of torch operations alone: any device, strides, dtype and cut. On return `source` has been read."""
-    destination, used = local.detach(), 0
+def _copy_boxes(source: torch.Tensor, extent: Extent, local: torch.Tensor, box: Box) -> None:
+    """The path of torch operations alone: any device, strides, dtype and cut.
+
+    For a CUDA tensor the copies may be only queued, and `source` must stay as it is until the stream has run them.
+    """
+    destination, used, queued = local.detach(), 0, False
     if source.dtype == local.dtype and not local.is_conj() and not local.is_neg():
-        source, destination = as_integers(source), as_integers(local)
+        source, destination, queued = as_integers(source), as_integers(local), local.is_cuda
     with torch.inference_mode(local.is_inference()):
-        for within in boxes_of_range(extent.cell.sizes, first, first + len(source)):
+        for within in boxes_of_range(extent.cell.sizes, extent.first, extent.first + len(source)):
             have = Box(tuple(a + b for a, b in zip(within.offsets, extent.cell.offsets, strict=True)), within.sizes)
             values = source[used : (used := used + torch.Size(have.sizes).numel())].view(have.sizes)
             if part := have.overlap(box):
-                destination[part.seen_from(box.offsets).slices()].copy_(values[part.seen_from(have.offsets).slices()])
+                wanted = values[part.seen_from(have.offsets).slices()]
+                destination[part.seen_from(box.offsets).slices()].copy_(wanted, non_blocking=queued)

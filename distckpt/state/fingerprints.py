@@ -12,7 +12,6 @@ from xxhash import xxh3_64_intdigest
 
 from distckpt.state import tensors
 from distckpt.state.readback import Readback
-from distckpt.state.stored_fingerprints import fingerprint_shares
 from distckpt.state.tensors import as_integers, memory_at, ranges_of
 
 SAMPLES = 128
@@ -113,7 +112,3 @@ def _layouts(words: int) -> tuple[int, ...]:
         if len(steps) == 3:
             return tuple(steps)
     raise AssertionError("from a few dozen words on, the primes just below their number fit")
-
-
-def share_of_fingerprint(tensor: torch.Tensor) -> int:
-    return fingerprint_shares([tensor])[0]

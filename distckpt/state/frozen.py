@@ -8,8 +8,9 @@ import torch
 from xxhash import xxh3_64_hexdigest
 
 from distckpt.state import internals
-from distckpt.state.fingerprints import fingerprints, share_of_fingerprint
+from distckpt.state.fingerprints import fingerprints
 from distckpt.state.modules import ModuleView
+from distckpt.state.stored_fingerprints import fingerprint_shares
 from distckpt.state.tensors import is_dtensor, local_part
 from distckpt.state.wrappers import Trainable
 
@@ -70,11 +71,16 @@ def _measure(known: dict[str, Any], view: ModuleView, names: Collection[str]) ->
     parameters = {name: view.parameters.get(name, view.state[name]) for name in names}
     held = [local_part(p)[0] if is_dtensor(p) else p for p in parameters.values()]
     samples = fingerprints(held, [True] * len(held))
+    stale = {}
     for (name, parameter), sample in zip(parameters.items(), samples, strict=True):
         stamp = internals.version_of(parameter), sample, parameter.dtype, parameter.shape
         if name not in known or known[name][: len(stamp)] != stamp:
-            kind, where = f"{parameter.dtype} {tuple(parameter.shape)}", str(local_part(parameter)[1])
-            known[name] = _Measure(*stamp, kind, where, share_of_fingerprint(parameter))
+            stale[name] = stamp
+    terms = fingerprint_shares([parameters[name] for name in stale])
+    for (name, stamp), term in zip(stale.items(), terms, strict=True):
+        parameter = parameters[name]
+        kind, where = f"{parameter.dtype} {tuple(parameter.shape)}", str(local_part(parameter)[1])
+        known[name] = _Measure(*stamp, kind, where, term)
 
 
 def _has_values(parameter: torch.Tensor) -> bool:

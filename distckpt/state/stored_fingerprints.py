@@ -6,12 +6,16 @@ shares of the ranks add up to the same number however the tensor is sharded and 
 """
 
 from collections.abc import Sequence
+from concurrent.futures import Future
+from contextlib import closing
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
 import numpy.typing as npt
 import torch
 
+from distckpt.background import Workers
 from distckpt.state import tensors
 from distckpt.state.readback import Readback
 
@@ -33,26 +37,40 @@ def fingerprint_shares(values: Sequence[torch.Tensor]) -> list[int]:
     shares = [0] * len(values)
     readback = Readback()
     on_devices: list[_PartialSum] = []
-    for index, tensor in enumerate(values):
-        local, offsets = tensors.local_part(tensor)
-        if not local.numel():
-            continue
-        words, corner = tensors.as_integers(local), list(offsets)
-        if words.itemsize > 4 or not words.ndim:
-            words, corner = words.unsqueeze(-1), [*corner, 0]
-            words = words.view(torch.int32) if words.itemsize > 4 else words
-        if tensors.is_host_memory(words):
-            array = np.frombuffer(tensors.memory_at(words.data_ptr(), words.nbytes), _NUMPY_WORDS[words.dtype])
-            shares[index] = _total(array.reshape(words.shape), corner)
-        else:
-            # The device sums along the longest dimension. That leaves little, and the host does the rest.
-            dim = words.shape.index(max(words.shape))
-            sums = _weighted_sum_on_device(words, dim, corner[dim])
-            on_devices.append(_PartialSum(index, readback.add(sums.reshape(-1)), sums.shape, corner, dim))
+    on_host: dict[int, Future[int]] = {}
+    with closing(Workers("fingerprint", torch.get_num_threads())) as workers:
+        for index, tensor in enumerate(values):
+            words, corner = _words_of(tensor)
+            if not words.numel():
+                continue
+            if tensors.is_host_memory(words):
+                on_host[index] = workers.submit(partial(_total_on_host, words, corner))
+            else:
+                # The device sums along the longest dimension. That leaves little, and the host does the rest.
+                dim = words.shape.index(max(words.shape))
+                sums = _weighted_sum_on_device(words, dim, corner[dim])
+                on_devices.append(_PartialSum(index, readback.add(sums.reshape(-1)), sums.shape, corner, dim))
     arrays = readback.arrays()
     for each in on_devices:
         shares[each.tensor] = _total(arrays[each.array].reshape(each.shape), each.corner, done=each.dim)
+    for index, future in on_host.items():
+        shares[index] = future.result()
     return shares
+
+
+def _words_of(tensor: torch.Tensor) -> tuple[torch.Tensor, list[int]]:
+    """This rank's block as words, in at least one dimension, and where in the whole tensor it begins."""
+    local, offsets = tensors.local_part(tensor)
+    words = tensors.as_integers(local)
+    if words.itemsize > 4:
+        return words.unsqueeze(-1).view(torch.int32), [*offsets, 0]
+    return (words, list(offsets)) if words.ndim else (words.unsqueeze(0), [0])
+
+
+def _total_on_host(words: torch.Tensor, corner: Sequence[int]) -> int:
+    # Not `words.numpy()`, which would forbid ever resizing the parameter's storage.
+    array = np.frombuffer(tensors.memory_at(words.data_ptr(), words.nbytes), _NUMPY_WORDS[words.dtype])
+    return _total(array.reshape(words.shape), corner)
 
 
 def _weights(start: int, count: int, dim: int) -> npt.NDArray[np.int64]:

@@ -17,8 +17,8 @@ DTYPES: dict[str, torch.dtype] = {name: getattr(torch, name) for name in ITEM_SI
 DTYPE_NAMES = {dtype: name for name, dtype in DTYPES.items()}
 _INTEGERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 
-# The address space as one buffer: `MEMORY[address - 1 :]` costs a tenth of any other way to a tensor's bytes.
-MEMORY = memoryview((ctypes.c_char * 2**62).from_address(1)).cast("B")
+# Only for `memory_at`. It begins at address 1, since a buffer cannot begin at the null pointer.
+_ADDRESS_SPACE = memoryview((ctypes.c_char * 2**62).from_address(1)).cast("B")
 
 
 class Sharding(NamedTuple):
@@ -39,7 +39,7 @@ def memory_at(address: int, nbytes: int) -> memoryview:
     """
     if nbytes and not address:
         raise CheckpointError("the memory of a tensor has been freed, so it has no values")
-    return MEMORY[address - 1 : address - 1 + nbytes]
+    return _ADDRESS_SPACE[address - 1 : address - 1 + nbytes]
 
 
 def is_dtensor(value: object) -> bool:
