@@ -1,5 +1,6 @@
 """Places that hold files, behind one small interface."""
 
+import concurrent.futures.thread  # noqa: F401  (asyncio needs it, and it cannot be imported once the main script ends)
 import os
 import re
 from pathlib import Path
@@ -8,7 +9,7 @@ from distckpt.errors import CheckpointError
 from distckpt.storage.base import ALIGNMENT, Item, Reader, Storage
 from distckpt.storage.local import LocalStorage
 from distckpt.storage.memory import aligned_buffer
-from distckpt.storage.urls import redact
+from distckpt.storage.urls import STORES, redact, scheme_of
 
 __all__ = ["ALIGNMENT", "Item", "Reader", "Storage", "aligned_buffer", "open_storage", "redact"]
 
@@ -25,10 +26,17 @@ def open_storage(location: str | os.PathLike[str]) -> Storage:
     if text.startswith("file://"):
         text = re.sub(r"^file://(localhost(?=/))?", "", text)
     elif _URL.match(text):
-        from distckpt.storage.remote import FsspecStorage
-        from distckpt.storage.s3 import S3Storage
-
-        return S3Storage(text) if text.startswith(("s3://", "s3a://")) else FsspecStorage(text)
+        return _open_url(text)
     if not text or "\0" in text:
         raise CheckpointError(f"{text!r} is not a path. Name a folder, or a URL such as s3://bucket/run.")
     return LocalStorage(Path(os.path.expanduser(text)).absolute())
+
+
+def _open_url(url: str) -> Storage:
+    from distckpt.storage.azure import AzureStorage
+    from distckpt.storage.gcs import GcsStorage
+    from distckpt.storage.remote import FsspecStorage
+    from distckpt.storage.s3 import S3Storage
+
+    classes: dict[str, type[FsspecStorage]] = {"s3": S3Storage, "gcs": GcsStorage, "azure": AzureStorage}
+    return classes.get(STORES.get(scheme_of(url), ""), FsspecStorage)(url)

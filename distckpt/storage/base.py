@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import closing
+from contextlib import AbstractContextManager, closing, nullcontext
 from typing import NamedTuple
 
 # Direct I/O needs addresses, offsets and lengths that are multiples of this.
@@ -107,6 +107,15 @@ class Storage(ABC):
     def lock(self, nonce: str) -> Callable[[], None]:
         """Take the writer's lock where the storage has locks, and return the function that releases it.
 
-        Raises BlockingIOError, naming the holder, if another process holds it under another nonce.
+        Raises BlockingIOError, naming the holder, if a live process holds it under another nonce. To learn whether
+        the holder lives may take up to 20 seconds.
         """
         return lambda: None
+
+    def commit_lock(self, progress: Callable[[], None] = lambda: None) -> AbstractContextManager[None]:
+        """Hold this from the listing that looks for another job's commit until the manifest is written.
+
+        In a bucket it keeps other jobs from committing meanwhile, and calls `progress` while it waits for one. On a
+        disk, where `lock` does that, it raises BlockingIOError if another job has taken that lock over.
+        """
+        return nullcontext()

@@ -4,7 +4,7 @@ import errno
 import os
 import stat
 from collections.abc import Callable, Iterable
-from contextlib import closing, suppress
+from contextlib import AbstractContextManager, closing, nullcontext, suppress
 from functools import cached_property
 from pathlib import Path
 
@@ -22,6 +22,11 @@ _CREATE_ATTEMPTS = 20
 
 
 class LocalStorage(Storage):
+    """A folder on a local disk or a network filesystem. Any thread may call it.
+
+    A file is written under a temporary name, synced and renamed, and then the folders that lead to it are synced.
+    """
+
     def __init__(self, root: Path) -> None:
         self._root = root
         self._anchored = False  # the folders above the root are known to be durable
@@ -174,6 +179,10 @@ class LocalStorage(Storage):
         _refuse_dangling_link(self._root)
         self._make(self._root)
         return lock.acquire(self.path(lock.NAME), nonce)
+
+    def commit_lock(self, progress: Callable[[], None] = lambda: None) -> AbstractContextManager[None]:
+        lock.check_still_ours(self.path(lock.NAME))
+        return nullcontext()
 
 
 def _describe(entry: os.DirEntry[str]) -> Item | None:

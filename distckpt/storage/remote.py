@@ -11,6 +11,7 @@ import time
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
+from io import BytesIO
 from typing import Any, TypeVar
 
 import fsspec
@@ -18,7 +19,7 @@ import fsspec
 from distckpt.errors import CheckpointError
 from distckpt.storage.base import Item, Reader, Storage
 from distckpt.storage.threads import event_loop
-from distckpt.storage.urls import redact
+from distckpt.storage.urls import STORES, redact, scheme_of
 
 T = TypeVar("T")
 logger = logging.getLogger("distckpt")
@@ -34,6 +35,12 @@ _jitter = random.SystemRandom()  # the global generator is part of the user's st
 
 
 class FsspecStorage(Storage):
+    """Any filesystem that fsspec knows, through its general methods. Any thread may call it, also after a fork.
+
+    Each request goes through `_call`, which retries it and turns the library's errors into OSErrors. A subclass for
+    one store says which errors may pass (`_transient`) and what they mean (`_explain`).
+    """
+
     remote = True
 
     def __init__(self, url: str) -> None:
@@ -43,14 +50,18 @@ class FsspecStorage(Storage):
         self._gave_up_at = -math.inf
         # By process, because connections do not survive a fork. A child keeps its parent's: closing would break them.
         self._filesystems: dict[int, Any] = {}
-        scheme = re.split("::|://", url)[0]
+        scheme = scheme_of(url)
         try:
-            self._asynchronous = fsspec.get_filesystem_class(scheme).async_impl
+            kind = fsspec.get_filesystem_class(scheme)
         except ImportError as error:
-            fix = "pip install 'distckpt[s3]'" if scheme in ("s3", "s3a") else str(error)
+            fix = f"pip install 'distckpt[{STORES[scheme]}]'" if scheme in STORES else str(error)
             raise CheckpointError(f"{self.url} needs a package that is not installed: {fix}") from error
         except ValueError:
-            raise CheckpointError(f"{self.url}: fsspec knows no {scheme!r}. Use a path, s3:// or gs://.") from None
+            raise CheckpointError(
+                f"{self.url}: fsspec knows no {scheme!r}. Use a path, s3://, gs:// or az://."
+            ) from None
+        self._asynchronous = kind.async_impl
+        self._renames = kind.mv is not fsspec.AbstractFileSystem.mv  # which copies and deletes
 
     def _connect(self) -> tuple[Any, str]:
         options = {"loop": event_loop()} if self._asynchronous else {}
@@ -72,8 +83,16 @@ class FsspecStorage(Storage):
     def _explain(self, error: Exception, name: str) -> OSError:
         if isinstance(error, FileNotFoundError):
             return FileNotFoundError(errno.ENOENT, "No such file", self.path(name))
+        if isinstance(error, FileExistsError):
+            return FileExistsError(errno.EEXIST, "The file exists", self.path(name))
+        if self._transient(error):
+            return self._unreachable(str(error), name)
         number = errno.EACCES if isinstance(error, PermissionError) else errno.EIO
         return OSError(number, redact(f"{type(error).__name__}: {error}"), self.path(name))
+
+    def _unreachable(self, reason: str, name: str) -> OSError:
+        text = f"The server cannot be reached or keeps failing ({redact(reason) or 'timed out'})"
+        return OSError(errno.EHOSTUNREACH, text, self.path(name))
 
     @contextmanager
     def _explained(self, name: str) -> Iterator[None]:
@@ -166,16 +185,24 @@ class FsspecStorage(Storage):
         return data
 
     def write(self, name: str, blocks: Iterable[bytes | memoryview], *, durable: bool = True) -> None:
+        if self._renames:
+            return self._write_and_rename(name, blocks)
+        # An object store can only copy, which is slow and may end after it returns. A whole file is one safe request.
+        whole = BytesIO()
+        whole.writelines(blocks)
+        self._call(name, lambda fs, path: _with_folder(fs, path).pipe_file(path, whole.getvalue()))
+
+    def _write_and_rename(self, name: str, blocks: Iterable[bytes | memoryview]) -> None:
         # Many filesystems publish what they have so far when a file is closed or dropped, hence the other name.
         suffix = f".{os.urandom(4).hex()}.tmp"
-        file = self._call(name + suffix, _create)
+        file = self._call(name + suffix, lambda fs, path: _with_folder(fs, path).open(path, "wb"))
         try:
             for block in blocks:
                 with self._explained(name):
                     file.write(block)
             with self._explained(name):
                 file.close()
-            self._call(name, lambda fs, path: _move(fs, path + suffix, path))
+            self._call(name, lambda fs, path: fs.mv(path + suffix, path))
         except BaseException:
             with suppress(Exception):
                 file.close()
@@ -199,18 +226,10 @@ class FsspecStorage(Storage):
                 fs.rmdir(path)
 
 
-def _create(fs: Any, path: str) -> Any:
+def _with_folder(fs: Any, path: str) -> Any:
     if path.startswith("/"):  # an object store needs no folders, and would make the bucket
         fs.makedirs(posixpath.dirname(path), exist_ok=True)
-    return fs.open(path, "wb")
-
-
-def _move(fs: Any, source: str, target: str) -> None:
-    if type(fs).mv is fsspec.AbstractFileSystem.mv:  # it would take `[` and `*` in a name for a pattern
-        fs.cp_file(source, target)
-        fs.rm_file(source)
-    else:
-        fs.mv(source, target)
+    return fs
 
 
 @dataclass

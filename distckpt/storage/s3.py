@@ -1,37 +1,28 @@
-"""A folder in S3. s3fs supplies the connection and its settings; the requests are made here.
-
-Its own file methods publish a truncated object after a failure, upload one part at a time, and report a missing
-bucket as a missing file.
-"""
+"""A folder in S3. s3fs supplies the connection and its settings; the requests are made here."""
 
 import asyncio
 import errno
-import os
-import threading
-from collections.abc import Iterable, Iterator
-from concurrent.futures import Future, wait
-from contextlib import ExitStack, suppress
-from functools import cache, partial
+from collections.abc import Iterator
+from contextlib import suppress
 from io import BytesIO
-from itertools import chain
-from queue import LifoQueue
 from typing import Any
 
 from fsspec.asyn import sync
 
-from distckpt.background import spawn
 from distckpt.storage.base import Item
-from distckpt.storage.memory import as_bytes
-from distckpt.storage.remote import FsspecStorage
+from distckpt.storage.buckets import BucketStorage, send_side_by_side
 
-PART_BYTES = 8 << 20
-PARTS_IN_FLIGHT = 12  # for the whole process, which bounds its memory
 REQUEST_SECONDS = 300  # the libraries set no limit on sending to a server that has frozen
 
-_BUSY = ("InternalError", "RequestTimeout", "SlowDown", "OperationAborted", "BadDigest", "XAmzContentSHA256Mismatch")
+_BUSY = (
+    *("InternalError", "RequestTimeout", "SlowDown", "OperationAborted", "ConditionalRequestConflict"),
+    *("BadDigest", "XAmzContentSHA256Mismatch"),
+)
 
 
-class S3Storage(FsspecStorage):
+class S3Storage(BucketStorage):
+    """`s3://bucket/run`, in AWS or on any server that speaks S3. A large file is a multipart upload."""
+
     def _connect(self) -> tuple[Any, str]:
         fs, root = super()._connect()
         # The retries are ours alone: botocore's back-off draws from the user's `random` generator.
@@ -63,14 +54,17 @@ class S3Storage(FsspecStorage):
         code, status = _answer(error)
         if code in ("NoSuchKey", "404"):
             return super()._explain(FileNotFoundError(), name)
+        if status == 412:
+            return super()._explain(FileExistsError(), name)
+        if status == 501 or "IfNoneMatch" in str(error):  # an old server, or an old botocore
+            return OSError(errno.ENOTSUP, f"The request is not supported ({error})", self.path(name))
         if code == "NoSuchBucket":
             return OSError(errno.ENXIO, "The bucket does not exist. Create it, or correct the URL", self.path(name))
         if status in (401, 403) or "Credentials" in type(error).__name__:
             text = f"Access was refused ({code or error}). Check the AWS credentials and the bucket's policy"
             return PermissionError(errno.EACCES, text, self.path(name))
         if self._transient(error):
-            text = f"The server cannot be reached or keeps failing ({code or str(error) or 'timed out'})"
-            return OSError(errno.EHOSTUNREACH, text, self.path(name))
+            return self._unreachable(code or str(error), name)
         return OSError(errno.EIO, f"{code or type(error).__name__}: {error}", self.path(name))
 
     def _request(self, method: str, name: str, **arguments: Any) -> Any:
@@ -118,54 +112,32 @@ class S3Storage(FsspecStorage):
 
         return self._call(name, request)
 
-    def write(self, name: str, blocks: Iterable[bytes | memoryview], *, durable: bool = True) -> None:
-        parts = _parts(blocks)
-        first = next(parts)
-        with ExitStack() as holding:
-            holding.callback(_recycle, first)
-            if first.tell() < PART_BYTES:
-                self._request("put_object", name, Body=first)
-                return
-            upload = self._request("create_multipart_upload", name)["UploadId"]
-            holding.pop_all()
+    def _put(self, name: str, data: BytesIO, *, exclusive: bool = False) -> None:
+        self._request("put_object", name, Body=data, **({"IfNoneMatch": "*"} if exclusive else {}))
+
+    def _put_parts(self, name: str, parts: Iterator[BytesIO]) -> None:
+        upload = self._request("create_multipart_upload", name)["UploadId"]
+
+        def send(number: int, part: BytesIO) -> dict[str, Any]:
+            answer = self._request("upload_part", name, UploadId=upload, PartNumber=number, Body=part)
+            return {"PartNumber": number, "ETag": answer["ETag"]}
+
         try:
-            receipts = {"Parts": self._upload(name, upload, chain([first], parts))}
+            receipts = {"Parts": send_side_by_side(parts, send)}
             self._request("complete_multipart_upload", name, UploadId=upload, MultipartUpload=receipts)
         except BaseException:
             with suppress(OSError):
                 self._request("abort_multipart_upload", name, UploadId=upload)
             raise
 
-    def _upload(self, name: str, upload: str, parts: Iterator[BytesIO]) -> tuple[dict[str, Any], ...]:
-        """Send the parts side by side. None is still on its way when this ends, however it does."""
-        failed = threading.Event()
-
-        def send(number: int, part: BytesIO) -> dict[str, Any]:
-            try:
-                answer = self._request("upload_part", name, UploadId=upload, PartNumber=number, Body=part)
-                return {"PartNumber": number, "ETag": answer["ETag"]}
-            except BaseException:
-                failed.set()
-                raise
-            finally:
-                _recycle(part)
-
-        futures: list[Future[dict[str, Any]]] = []
-        try:
-            for number, part in enumerate(parts, 1):
-                if failed.is_set() or not part.tell():
-                    _recycle(part)
-                    break
-                futures.append(spawn(partial(send, number, part)))
-        finally:
-            wait(futures)
-        return tuple(future.result() for future in futures)
+    def _delete(self, name: str) -> None:
+        self._request("delete_object", name)
 
     def remove_folder(self, folder: str) -> None:
         # S3 has no folders, but some servers list an empty one until its marker is deleted.
         if folder:
             with suppress(OSError):
-                self._request("delete_object", f"{folder}/")
+                self._delete(f"{folder}/")
 
 
 def _send(fs: Any, method: str, path: str, **arguments: Any) -> Any:
@@ -193,40 +165,3 @@ async def _receive(body: Any, view: memoryview) -> int:
     finally:
         body.close()
     return filled
-
-
-@cache
-def _buffers(pid: int) -> LifoQueue[BytesIO]:
-    """Reused, since fresh ones fragment the heap. They are BytesIO because the HTTP client copies anything else."""
-    buffers = LifoQueue[BytesIO]()
-    for _ in range(PARTS_IN_FLIGHT):
-        buffers.put(BytesIO())
-    return buffers
-
-
-def _recycle(part: BytesIO) -> None:
-    part.seek(0)
-    _buffers(os.getpid()).put(part)
-
-
-def _parts(blocks: Iterable[bytes | memoryview]) -> Iterator[BytesIO]:
-    """Full parts and then a short one, positioned at their ends, for the caller to recycle.
-
-    They are copies, because a block may be overwritten while its part is sent.
-    """
-    blocks, view, full = iter(blocks), memoryview(b""), True
-    while full:
-        part = _buffers(os.getpid()).get()
-        try:
-            while part.tell() < PART_BYTES:
-                if view:
-                    view = view[part.write(view[: PART_BYTES - part.tell()]) :]
-                elif (block := next(blocks, None)) is not None:
-                    view = as_bytes(block)
-                else:
-                    break
-            full = part.truncate() == PART_BYTES
-        except BaseException:
-            _recycle(part)
-            raise
-        yield part

@@ -1,10 +1,17 @@
-"""URLs in messages."""
+"""Which store a URL names, and how it may appear in messages."""
 
 import re
 
+# By scheme: the stores that have a class and an extra of their own.
+STORES = {"s3": "s3", "s3a": "s3", "gs": "gcs", "gcs": "gcs", "az": "azure", "abfs": "azure", "abfss": "azure"}
 # A password may hold any character, but digits before a slash are a port. The name before it may be a token.
 _LOGIN = re.compile(r"://[^/:@\s]*:(?!\d+/)\S*@")
 _QUERY = re.compile(r"(://[^\n?]*)\?\S*")
+
+
+def scheme_of(url: str) -> str:
+    """The outermost, if several are chained."""
+    return re.split("::|://", url)[0]
 
 
 def redact(text: object) -> str:

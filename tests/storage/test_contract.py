@@ -12,14 +12,19 @@ from distckpt.storage import aligned_buffer, open_storage
 
 
 class AnyBucket(s3fs.S3FileSystem):
-    """S3 under another name, so that it is used as gs:// and the other object stores are."""
+    """S3 under another name, so that it is used as an object store that has no class of its own is."""
 
     protocol = "bucket"
 
 
-@pytest.fixture(params=["path", "memory", "s3", "generic filesystem", "generic bucket"])
+CLOUDS = [pytest.param(name, marks=pytest.mark.slow) for name in ("azure", "gcs")]
+
+
+@pytest.fixture(params=["path", "memory", "s3", *CLOUDS, "generic filesystem", "generic bucket"])
 def location(request, tmp_path):
-    if request.param in ("s3", "generic bucket"):
+    if request.param in ("azure", "gcs"):
+        folder = request.getfixturevalue(f"{request.param}_url")
+    elif request.param in ("s3", "generic bucket"):
         folder = request.getfixturevalue("s3_url").replace("s3://", "s3://" if request.param == "s3" else "bucket://")
         fsspec.register_implementation("bucket", AnyBucket, clobber=True)
     else:

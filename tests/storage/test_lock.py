@@ -3,27 +3,34 @@
 import errno
 import fcntl
 import os
+import signal
 import socket
 import subprocess
 import sys
 
 import pytest
 
-from distckpt.storage import open_storage
+from distckpt.storage import lock, open_storage
 
 HOLDER = """
 import os, sys
-from distckpt.storage import open_storage
+from distckpt.storage import lock, open_storage
+lock.HEARTBEAT_SECONDS, lock.ABANDONED_SECONDS = 0.02, float(sys.argv[3])
 storage = open_storage(sys.argv[1])
 print("ready", flush=True)
 input()
 try:
     storage.lock(sys.argv[2])
     print("locked", flush=True)
-    os.fork()  # as a DataLoader does
+    if sys.argv[2] != "old":
+        os.fork()  # as a DataLoader does
 except BlockingIOError:
     print("refused", flush=True)
-sys.stdin.read()
+if sys.stdin.readline():
+    try:
+        storage.commit_lock()
+    except BlockingIOError:
+        print("taken over", flush=True)
 """
 
 
@@ -31,9 +38,10 @@ sys.stdin.read()
 def contend(tmp_path):
     """Have one process per nonce ask for the lock at the same moment. Returns their answers."""
 
-    def ask(*nonces):
+    def ask(*nonces, patience=60):
         pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
-        new = [subprocess.Popen([sys.executable, "-c", HOLDER, tmp_path, nonce], **pipes) for nonce in nonces]
+        command = [sys.executable, "-c", HOLDER, tmp_path]
+        new = [subprocess.Popen([*command, nonce, str(patience)], **pipes) for nonce in nonces]
         ask.processes += new
         assert all(process.stdout.readline() == "ready\n" for process in new)
         for process in new:
@@ -61,7 +69,22 @@ def test_of_two_jobs_that_start_together_one_gets_the_lock_on_all_ranks(tmp_path
     assert contend(*"ababab") in (["locked", "refused"] * 3, ["refused", "locked"] * 3)
 
 
-def test_a_process_holds_the_lock_until_its_last_user_releases_it(tmp_path, contend):
+def test_the_lock_of_a_host_that_vanished_goes_to_one_job_and_its_holder_cannot_commit(tmp_path, contend):
+    """A stopped process is what NFSv3 makes of a vanished host: its locks stay, and it does nothing."""
+    assert contend("old") == ["locked"]
+    (old,) = contend.processes
+    old.send_signal(signal.SIGSTOP)
+    try:
+        answers = contend(*"abab", patience=1.5)
+    finally:
+        old.send_signal(signal.SIGCONT)
+    assert answers in (["locked", "refused"] * 2, ["refused", "locked"] * 2)
+    print("commit", file=old.stdin, flush=True)
+    assert old.stdout.readline() == "taken over\n"
+
+
+def test_a_process_holds_the_lock_until_its_last_user_releases_it(tmp_path, contend, monkeypatch):
+    monkeypatch.setattr(lock, "HEARTBEAT_SECONDS", 0.02)
     first, second = open_storage(tmp_path).lock("a"), open_storage(tmp_path).lock("b")
     first()
     first()

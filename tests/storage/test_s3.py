@@ -9,7 +9,7 @@ import tracemalloc
 
 import pytest
 
-from distckpt.storage import open_storage, redact, remote, s3
+from distckpt.storage import buckets, open_storage, redact, remote
 from tests.support.s3 import SECRET
 
 DATA = random.Random(0).randbytes(1 << 20) * 20
@@ -53,7 +53,7 @@ def test_a_lasting_outage_fails_the_upload_and_the_next_one_works(s3_server, s3_
     with pytest.raises(OSError, match="cannot be reached"):
         storage.write("file", [DATA] * 100)
     assert s3_server.keys(s3_url) == []
-    assert s3._buffers(os.getpid()).qsize() == s3.PARTS_IN_FLIGHT
+    assert buckets._buffers(os.getpid()).qsize() == buckets.PARTS_IN_FLIGHT
     s3_link.on_upload, s3_link.down = lambda data: None, False
     storage.write("file", [DATA])
     assert s3_server.keys(s3_url) == ["file"]
