@@ -14,7 +14,7 @@ from distckpt.run.catalog import is_checkpoint
 from distckpt.state.lazy import LazyTensor
 from distckpt.weights import Source, is_fetched
 from distckpt.weights.entries import children, dotted
-from distckpt.weights.schemes import locate
+from distckpt.weights.fetch.schemes import locate
 
 Report = Callable[[int, int], None]
 

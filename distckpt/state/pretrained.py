@@ -145,10 +145,10 @@ def _describe_peft(model: Any, state: Mapping[str, Any], parameters: Mapping[str
     adapters = {}
     for name, config in model.peft_config.items():
         resized = _is_resized(base, config)
-        weights = _adapter_names(model, name, state, embeddings=False)
+        weights = adapter_names(model, name, state, embeddings=False)
         with_embeddings = weights
         if resized or _targets_embeddings(base, config):
-            with_embeddings = _adapter_names(model, name, state, embeddings=True)
+            with_embeddings = adapter_names(model, name, state, embeddings=True)
         adapters[name] = Adapter(
             config=_adapter_config(base, config),
             weights={prefix + key: source for key, source in weights.items()},
@@ -171,7 +171,7 @@ def _adapter_config(base: Any, config: Any) -> dict[str, Any]:
     return settings
 
 
-def _adapter_names(model: Any, adapter: str, state: Mapping[str, Any], *, embeddings: bool) -> dict[str, str]:
+def adapter_names(model: Any, adapter: str, state: Mapping[str, Any], *, embeddings: bool) -> dict[str, str]:
     """Asks PEFT which tensors it would save, with stand-ins that have no data, so that it copies and gathers none."""
     config = model.peft_config[adapter]
     computed = ValueError(f"PEFT computes the file of the adapter {adapter!r} from the live model")
@@ -179,7 +179,9 @@ def _adapter_names(model: Any, adapter: str, state: Mapping[str, Any], *, embedd
         own = [name for name in state if name.startswith(f"prompt_encoder.{adapter}.")]
         if own != [f"prompt_encoder.{adapter}.embedding.weight"]:
             raise computed
-        return {"prompt_embeddings": own[0]}
+        copy_mark = f".modules_to_save.{adapter}."  # such as a classifier's head
+        heads = {name.replace(copy_mark, "."): name for name in state if copy_mark in name}
+        return {"prompt_embeddings": own[0], **heads}
     if config.peft_type == "ADALORA" and config.rank_pattern:  # PEFT would also change this config.
         raise computed
     stand_ins = {

@@ -1,17 +1,20 @@
 """Other people's checkpoints: where they are, what format they have, and how their names fit a model."""
 
-from distckpt.weights.adoption import adopt
-from distckpt.weights.load import load_weights, match_suffixes
-from distckpt.weights.pickles import Opaque
+from distckpt.weights.fetch.schemes import is_fetched, register_scheme
+from distckpt.weights.formats.pickles import Opaque
+from distckpt.weights.load import import_state, load_weights
 from distckpt.weights.report import LoadReport
-from distckpt.weights.schemes import is_fetched, register_scheme
+from distckpt.weights.request import match_suffixes
 from distckpt.weights.source import Source, open_source
+
+adopt = import_state
 
 __all__ = [
     "LoadReport",
     "Opaque",
     "Source",
     "adopt",
+    "import_state",
     "is_fetched",
     "load_weights",
     "match_suffixes",

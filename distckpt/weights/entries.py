@@ -8,10 +8,10 @@ import torch
 
 from distckpt.errors import CheckpointError
 from distckpt.state.lazy import LazyTensor
-from distckpt.weights import limits
-from distckpt.weights.blobs import ComputedTensor
-from distckpt.weights.pickles import Opaque
-from distckpt.weights.torchfiles import as_state_dict
+from distckpt.weights.formats import limits
+from distckpt.weights.formats.blobs import ComputedTensor
+from distckpt.weights.formats.pickles import Opaque
+from distckpt.weights.formats.torchfiles import as_state_dict
 
 Entry = str | Sequence[str] | None
 Keys = tuple[Any, ...]
@@ -55,7 +55,7 @@ def choose(tree: Any, entry: Entry, label: str) -> Keys:
     choices = ", ".join(repr(dotted(keys)) for keys in found)
     if entry is not None:
         for path in [entry] if isinstance(entry, (str, int)) else entry:
-            if (keys := _follow(tree, str(path))) is not None and children(descend(tree, keys)):
+            if (keys := follow(tree, str(path))) is not None and children(descend(tree, keys)):
                 return keys
         raise CheckpointError(f"{label} has no weights under {entry!r}. It has them under: {choices or 'no key'}.")
     if not found:
@@ -75,9 +75,14 @@ def choose(tree: Any, entry: Entry, label: str) -> Keys:
 
 def candidates(tree: Any) -> list[Keys]:
     """Where there are state dicts. A tensor or two beside one (a loss, a generator's state) do not make another."""
-    found = {keys: names for keys, node in walk(tree) if (names := _weight_names(node))}
+    found = {keys: names for keys, node in walk(tree) if (names := _weight_names(node)) and not is_flat_optimizer(node)}
     parents = {keys[:depth] for keys in found for depth in range(len(keys))}
     return [keys for keys, names in found.items() if keys not in parents or any("." in name for name in names)]
+
+
+def is_flat_optimizer(node: Any) -> bool:
+    """An optimizer's state under names like `state.fc.bias.exp_avg` and `param_groups.fc.bias.lr`, as torchtitan's."""
+    return isinstance(node, Mapping) and any(isinstance(key, str) and key.startswith("param_groups.") for key in node)
 
 
 def _weight_names(node: Mapping[Any, Any]) -> list[str]:
@@ -85,11 +90,12 @@ def _weight_names(node: Mapping[Any, Any]) -> list[str]:
     return [name for name in names if node[name].dtype is not torch.uint8 or "." in name]
 
 
-def _follow(node: Any, path: str) -> Keys | None:
+def follow(node: Any, path: str) -> Keys | None:
+    """The keys that a dotted path stands for, if it leads anywhere."""
     if not path:
         return ()
     for key, value in sorted(children(node).items(), key=lambda pair: -len(str(pair[0]))):  # keys may hold dots
-        if f"{path}.".startswith(f"{key}.") and (rest := _follow(value, path[len(str(key)) + 1 :])) is not None:
+        if f"{path}.".startswith(f"{key}.") and (rest := follow(value, path[len(str(key)) + 1 :])) is not None:
             return (key, *rest)
     return None
 

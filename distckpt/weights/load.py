@@ -1,29 +1,39 @@
-"""`load_weights`: open, choose, rename, compare, and only then change the model."""
+"""The two collective loads, `load_weights` and `import_state`: open, compare, and only then change anything."""
 
 import logging
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from typing import Any
 
-import numpy as np
-import torch
-from torch import nn
-
-from distckpt.comm import Cluster
-from distckpt.errors import InvalidArgumentError, StateMismatchError
+from distckpt.comm import Cluster, Group
+from distckpt.errors import CheckpointError, InvalidArgumentError
+from distckpt.restore.choose import Step, check_step
 from distckpt.run.catalog import Location
-from distckpt.state.modules import ModuleView
-from distckpt.state.wrappers import unwrap
+from distckpt.state import frozen
+from distckpt.storage import redact
 from distckpt.weights import names
-from distckpt.weights.blobs import ComputedTensor
 from distckpt.weights.entries import Entry
-from distckpt.weights.fit import Fit, fit
+from distckpt.weights.importing.plan import ImportPlan
+from distckpt.weights.match import WeightMatch
 from distckpt.weights.report import LoadReport
-from distckpt.weights.share import changing, open_everywhere
-from distckpt.weights.source import Source, Weights, materialized
+from distckpt.weights.request import Request, Transform
+from distckpt.weights.runs import StoredCheckpoint, use_checkpoint
+from distckpt.weights.share import open_everywhere
+from distckpt.weights.source import Source
 
-Transform = Callable[[dict[str, Any]], Mapping[str, Any]]
+log = logging.getLogger("distckpt")
 _TIMEOUT = 1800  # seconds, as torch's own; a store's client may download for long with no sign of progress
+
+
+@dataclass(frozen=True)
+class _AskedStep:
+    step: Any
+
+
+@dataclass(frozen=True)
+class _FrozenShares:
+    shares: Any  # a list of frozen.Share
 
 
 def load_weights(
@@ -38,83 +48,133 @@ def load_weights(
     ignore: Iterable[str] = (),
     checksum: str | None = None,
     collective: bool = True,
+    step: Step = None,
 ) -> LoadReport:
     """Fill `model` from a checkpoint of any known format, at a path or a URL, without running code from it.
 
     `entry` says where in the file the weights are, `prefix` takes one sub-module of them, `rename` is a list of
     (regular expression, replacement), and `transform` a function from state dict to state dict. With `strict`, any
-    difference but in the `ignore` patterns is an error, raised before anything changes. Every rank makes the call,
-    unless `collective` is false.
+    difference but in the `ignore` patterns is an error, raised before anything changes. `step` is a step of a distckpt
+    run, or "best". Every rank makes the call, unless `collective` is false.
     """
     patterns = [ignore] if isinstance(ignore, str) else list(ignore or ())
-
-    def prepare(opened: Source) -> Fit:
-        view, weights = _view(model), opened.weights(entry)
-        if prefix:
-            weights = weights.moved(names.under(weights.state, prefix))
-        weights = weights.moved(names.unwrapped(weights.state, view.state))
-        weights = _transformed(weights.moved(names.renamed(weights.state, rename)), transform)
-        result = fit(view, weights, opened, patterns)
-        _judge(result, opened.label, strict)
-        return result
-
+    request = Request(model, entry, prefix, rename, transform, strict, patterns)
     with Cluster.join(None, _TIMEOUT) if collective else Cluster.alone() as cluster:
         group = cluster.caller
         group.begin("load_weights")
-        opened = open_everywhere(source, checksum, group)
-        result = group.together(lambda: prepare(opened))
-        changing(group, "The model", [result.apply])
-        if group.rank == 0 or not result.report.is_complete:
-            level = logging.INFO if result.report.is_complete else logging.WARNING
-            logging.getLogger("distckpt").log(level, "Loaded weights from %s:\n%s", opened.label, result.report)
-    return result.report
+        step = _same_step(group, step)
+        opened = open_everywhere(source, group, checksum=checksum, step=step)
+        load = _WeightLoad(group, request, redact(source))
+        with _admitting_changes("The model", lambda: load.has_begun):
+            if isinstance(opened, Source):
+                report = load.from_files(opened)
+            else:
+                report = use_checkpoint(group, opened, step, load.from_checkpoint)
+        if group.rank == 0 or not report.is_complete:
+            level = logging.INFO if report.is_complete else logging.WARNING
+            log.log(level, "Loaded weights from %s:\n%s", redact(source), report)
+    return report
 
 
-def match_suffixes(model: object) -> Transform:
-    """A transform for a file that is a part of `model`: each of its names takes the longest that it ends with."""
-    return _SuffixMatcher(frozenset(_view(model).state))
+def import_state(
+    state: Mapping[str, object],
+    source: Location,
+    *,
+    skip: Collection[str],
+    group: Group,
+    rename: Mapping[str, str] | None = None,
+    before_change: Callable[[], object] = lambda: None,
+) -> int:
+    """Collective. Load `state` from a checkpoint that something else wrote, and return the step that it names, or 0."""
+    opened = open_everywhere(source, group, whole_run=True)
+    if not isinstance(opened, Source):
+        raise CheckpointError(f"{redact(source)} is a distckpt checkpoint. Give its folder's own path, on every rank.")
+    plan = group.run_on_all("plan", lambda: ImportPlan(state, opened, skip, rename or {}, group.rank, group.world))
+    before_change()
+    with _admitting_changes("The state", lambda: True):
+        group.run_on_all("change the state", plan.apply)
+    log.info("Took over step %d from %s", plan.step, opened.label)
+    if group.rank == 0 and plan.doubt:
+        log.warning("%s %s", opened.label, plan.doubt)
+    return plan.step
 
 
-@dataclass(frozen=True)
-class _SuffixMatcher:
-    wanted: frozenset[str]
+class _WeightLoad:
+    """The stages of one `load_weights`, each of which ends on all ranks before the next begins.
 
-    def __call__(self, state: Mapping[str, Any]) -> dict[str, Any]:
-        return {new: state[old] for new, old in names.by_suffix(state, sorted(self.wanted)).items()}
+    Its methods are collective. `from_checkpoint` is called again, with an older step, if one has lost bytes.
+    """
 
+    def __init__(self, group: Group, request: Request, label: str) -> None:
+        self._group, self._request, self._label = group, request, label
+        self.has_begun = False  # to change the model
+        self._overwritten: set[str] = set()  # by a step that then turned out to be damaged
 
-def _view(model: object) -> ModuleView:
-    module = unwrap(model, modules=False)
-    if not isinstance(module, nn.Module):
-        raise InvalidArgumentError(
-            f"The model must be an nn.Module, not a {type(model).__name__}. If that wraps one, use register_wrapper."
+    def from_files(self, source: Source) -> LoadReport:
+        group, request = self._group, self._request
+        match = group.run_on_all("match", lambda: request.match(*request.select(source), source))
+        report = self._approve(match)
+        self._begin(match)
+        group.run_on_all("change the model", match.apply)
+        return report
+
+    def from_checkpoint(self, checkpoint: StoredCheckpoint) -> LoadReport:
+        group, request = self._group, self._request
+        source = checkpoint.open(request.entry, self._label)
+        view, weights = group.run_on_all("select", lambda: request.select(source))
+        checkpoint.prefetch(lambda: request.read_by_match(view, weights))
+        match = group.run_on_all("match", lambda: request.match(view, weights, source))
+        report = self._approve(match)
+        checkpoint.prefetch_indirect(match)
+        self._begin(match)
+        filled = set(checkpoint.fill_direct(match))
+        group.run_on_all("change the model", lambda: match.apply(filled))
+        return report
+
+    def _approve(self, match: WeightMatch) -> LoadReport:
+        """The final report. A frozen parameter that has other values than when it was left out counts as missing."""
+        gathered = self._group.all_gather(
+            "fingerprints", lambda: [_FrozenShares(frozen.shares(None, match.view, match.frozen, ""))]
         )
-    return ModuleView(module)
+        here = frozen.totals(frozen.Share(*share) for each in gathered.distinct(_FrozenShares) for share in each.shares)
+        different = [name for name, saved in match.frozen.items() if here[f"/{name}"] != saved]
+        report = replace(match.report, missing=[*match.report.missing, *different])
+
+        def judge() -> None:
+            if blended := self._overwritten.difference(match.used):
+                raise CheckpointError(f"A damaged step has overwritten {min(blended)}, which the step before it lacks.")
+            self._request.judge(match, report, self._label)
+
+        self._group.run_on_all("judge", judge)
+        return report
+
+    def _begin(self, match: WeightMatch) -> None:
+        self.has_begun = True
+        self._overwritten = set(match.used)
+        self._group.run_on_all("untie", match.untie)
+        if match.wrongly_tied:
+            log.warning(
+                "%s has values of its own for %s, so that is tied no longer, as in from_pretrained. "
+                "An optimizer that was built before lacks the new parameter.",
+                self._label,
+                ", ".join(match.wrongly_tied),
+            )
 
 
-def _transformed(weights: Weights, transform: Transform | None) -> Weights:
-    if transform is None:
-        return weights
-    before = weights.state if isinstance(transform, _SuffixMatcher) else materialized(weights.state)
-    after = transform(dict(before))
-    if not isinstance(after, Mapping) or not all(isinstance(name, str) for name in after):
-        raise InvalidArgumentError(f"`transform` must return a state dict, not {after!r:.100}.")
-    state = {name: _lazy(value) for name, value in after.items()}
-    return replace(weights, state=state, metadata=names.moved_metadata(weights.metadata, names.traced(before, after)))
+def _same_step(group: Group, step: object) -> Step:
+    asked = group.all_gather("step", lambda: [_AskedStep(check_step(step))]).distinct(_AskedStep)
+    if len(asked) > 1:
+        steps = [message.step for message in asked]
+        raise InvalidArgumentError(f"Every rank must ask for the same step, but they asked for {steps}.")
+    return check_step(step)
 
 
-def _lazy(value: Any) -> Any:
-    value = torch.from_numpy(value.copy()) if isinstance(value, np.ndarray) else value
-    return ComputedTensor.of(value.detach()) if isinstance(value, torch.Tensor) else value
-
-
-def _judge(result: Fit, label: str, strict: bool) -> None:
-    report = result.report
-    if not report.loaded:
-        advice = f"\n{report}" if report.mismatched else names.advice(result.weights.state, result.view.state)
-        raise StateMismatchError(f"Nothing in {label} fits the model. {advice}")
-    if strict and not report.is_complete:
-        raise StateMismatchError(
-            f"{label} does not fit the model, which is unchanged:\n{replace(report, loaded=[])}\n"
-            "Pass strict=False to load what fits, or use `ignore`, `prefix` or `rename`."
-        )
+@contextmanager
+def _admitting_changes(what: str, has_begun: Callable[[], bool]) -> Iterator[None]:
+    """Changes cannot be taken back, so an error that comes after the first one says so."""
+    try:
+        yield
+    except CheckpointError as error:
+        if not has_begun():
+            raise
+        raise type(error)(f"{error}\n{what} is partly loaded. Do not use it before a load has succeeded.") from error

@@ -1,4 +1,4 @@
-"""Give every rank the same checkpoint, though only some have its files.
+"""Give every rank the same checkpoint of someone else's, though only some have its files.
 
 Ranks that lack a file receive it into a temporary folder, once per host, and then read it like anyone else. So reading
 involves no collectives: ranks may want different tensors, or want them much later.
@@ -9,36 +9,63 @@ import shutil
 import socket
 import tempfile
 import weakref
-from collections.abc import Callable, Iterable
-from contextlib import closing, suppress
-from dataclasses import dataclass, replace
+from collections.abc import Mapping
+from contextlib import suppress
+from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
 from pathlib import Path
-from typing import IO
 
 import xxhash
 
 from distckpt.comm import Group
+from distckpt.comm.ranks import lowest
 from distckpt.errors import CheckpointError, CheckpointNotFoundError, CorruptCheckpointError
+from distckpt.restore.choose import Step
 from distckpt.run.catalog import Location, scan
-from distckpt.run.folder import MANIFEST, inside, shard_name
-from distckpt.storage import Storage, open_storage
-from distckpt.weights.blobs import BLOCK, Blob
-from distckpt.weights.downloads import cached, copy, redacted, reporting_to
-from distckpt.weights.formats import SINGLE, Files
-from distckpt.weights.schemes import is_local, locate
-from distckpt.weights.source import Source, open_found, open_source
+from distckpt.storage import open_storage, redact
+from distckpt.weights.fetch.downloads import reporting_to
+from distckpt.weights.fetch.schemes import is_local, locate
+from distckpt.weights.formats import training
+from distckpt.weights.formats.blobs import BLOCK, Blob
+from distckpt.weights.formats.files import SINGLE, Files
+from distckpt.weights.source import Source, open_found
 
 _ADVICE = "If each rank is meant to load a file of its own, pass collective=False."
 
 
 @dataclass(frozen=True)
-class _View:
-    """What one rank makes of its source. It may lack some of `files`."""
+class _Asked:
+    source: str
 
-    files: dict[str, str]
-    step: int | None = None  # for a distckpt checkpoint
-    problem: str | None = None  # why there is nothing
+
+@dataclass(frozen=True)
+class _View:
+    """What one rank finds at its source: files, of which it may lack some, or a distckpt run, or a problem."""
+
+    files: dict[str, str] = field(default_factory=dict)  # name -> path
+    run: str | None = None
+    commits: list[str] = field(default_factory=list)  # the run's ids, if the ranks name different sources
+    problem: str | None = None
+
+
+@dataclass(frozen=True)
+class _Sample:
+    """A file that a rank has."""
+
+    name: str
+    size: int
+    digest: str
+
+
+@dataclass(frozen=True)
+class _Lack:
+    host: str
+    names: list[str]
+
+
+@dataclass(frozen=True)
+class _Received:
+    paths: dict[str, str]  # by name
 
 
 class _Scratch:
@@ -56,123 +83,119 @@ class _Scratch:
         return path
 
 
-def open_everywhere(source: Location, checksum: str | None, group: Group) -> Source:
-    """`open_source` as a collective: it succeeds on all ranks, or raises on all."""
-    if group.world == 1:  # of a run in an object store it then reads only the tensors that it needs
-        return group.together(lambda: open_source(source, checksum=checksum))
-    sources = group.gather(str(source))
+def open_everywhere(
+    source: Location, group: Group, *, checksum: str | None = None, step: Step = None, whole_run: bool = False
+) -> Source | str:
+    """Collective. The opened files, or for a distckpt run where this rank is to look for it.
+
+    A local source is looked at by every rank, and a URL by the lowest rank that names it.
+    """
+    asked = group.all_gather("source", lambda: [_Asked(str(source))]).by_rank(_Asked)
+    sources = [message.source for message in asked.values()]
     fetcher = sources.index(str(source))
 
-    def look() -> dict[str, object]:
+    def look() -> list[_View]:
+        if not is_local(source) and group.rank != fetcher:
+            return [_View()]
         with reporting_to(group.report_progress):
-            return vars(_look(source, checksum) if is_local(source) or group.rank == fetcher else _View({}))
+            return [_look(source, checksum, whole_run, with_commits=len(set(sources)) > 1)]
 
-    views = [_View(**view) for view in group.agree(look)]
-    main = _main_view(views, sources)
+    views = group.all_gather("find the checkpoint", look).by_rank(_View)
+    main, own = _main_view(views, sources), views[group.rank]
+    if main.run is not None:
+        return own.run or (os.fspath(source) if is_local(source) else views[fetcher].run or main.run)
+
     files: Files = {}
-    for name in main.files:
+    # A rank's random state may be on its own node alone, and no other rank needs it.
+    private = training.generator_files(group.rank) if training.is_training_folder(main.files.__contains__) else []
+    for name in (*main.files, *private):
         beside = os.path.join(os.path.expanduser(source), name) if is_local(source) else None
-        paths = views[group.rank].files.get(name), views[fetcher].files.get(name), beside
+        paths = own.files.get(name), views[fetcher].files.get(name), beside
         if path := next((path for path in paths if path and os.access(path, os.R_OK) and os.path.isfile(path)), None):
             files[name] = Path(path).absolute()
     scratch = _Scratch()
-    _complete(files, list(main.files), scratch, group)
+    if group.world > 1:
+        _complete(files, list(main.files), scratch, group)
 
     def open_here() -> Source:
-        whole = {name: files[name] for name in main.files}
-        found = whole if main.step is None else _step_folder(whole, scratch)
-        return replace(open_found(found, source, main.step, checksum), keep=scratch)
+        in_order = {name: Path(path) for name, path in main.files.items()} | files
+        return replace(open_found(in_order, source, step, checksum), keep=scratch)
 
-    return group.together(open_here)
+    return group.run_on_all("open the files", open_here)
 
 
-def changing(group: Group, what: str, changes: Iterable[Callable[[], object]]) -> None:
-    """Make changes that cannot be taken back, and say so if one fails."""
+def _look(source: Location, checksum: str | None, whole_run: bool, *, with_commits: bool) -> _View:
     try:
-        group.together(lambda: [change() for change in changes])
-    except CheckpointError as error:
-        raise type(error)(f"{error}\n{what} is partly loaded. Do not use it before a load has succeeded.") from error
-
-
-def _look(source: Location, checksum: str | None) -> _View:
-    try:
-        found = locate(source, checksum)
+        found = locate(source, checksum, whole_run=whole_run)
     except CheckpointNotFoundError as error:
-        return _View({}, problem=str(error))
+        return _View(problem=str(error))
     if not isinstance(found, str):
-        return _View({name: str(path) for name, path in found.items()})
-    catalog = scan([storage := open_storage(found)])
-    if not catalog.line():
-        if catalog.problems:
-            raise CorruptCheckpointError(catalog.problems[0])
-        return _View({}, problem=f"{redacted(found)} holds no committed checkpoint.")
-    commit = catalog.line()[0]
-    folder = catalog.folders[commit.id]
-    names = [inside(folder, MANIFEST), *(shard_name(folder, commit.id, number) for number in range(commit.shard_count))]
-    if is_local(found):
-        return _View({name: os.path.join(found, name) for name in names}, commit.step)
-
-    def fetch(name: str) -> str:
-        return str(cached(f"{found} {commit.id} {name}", "part", None, partial(_copy, storage, name)))
-
-    return _View({name: fetch(name) for name in names}, commit.step)
+        return _View(files={name: str(path) for name, path in found.items()})
+    if checksum:
+        raise CheckpointError(f"`checksum` is that of one file, and {redact(source)} is a checkpoint of several.")
+    return _View(run=found, commits=list(scan([open_storage(found)]).folders) if with_commits else [])
 
 
-def _copy(storage: Storage, name: str, file: IO[bytes]) -> None:
-    def read(_: int) -> bytes:
-        block = bytearray(min(BLOCK, reader.size - file.tell()))  # each read is a request, so they are large
-        if block:
-            reader.read_into(file.tell(), memoryview(block))
-        return bytes(block)
-
-    with closing(storage.open(name)) as reader:
-        copy(read, file, reader.size, storage.path(name))
-
-
-def _main_view(views: list[_View], sources: list[str]) -> _View:
+def _main_view(views: Mapping[int, _View], sources: list[str]) -> _View:
     """The lowest holder's, as the others may be behind on which checkpoint of a folder is the latest."""
-    holders = [rank for rank, view in enumerate(views) if view.files]
+    holders = [rank for rank, view in views.items() if view.files or view.run]
     if not holders:
-        problems = " ".join(list(dict.fromkeys(view.problem for view in views if view.problem))[:3])
-        raise CheckpointNotFoundError(f"No rank has the checkpoint. {problems}")
+        problems = " ".join(list(dict.fromkeys(view.problem for view in views.values() if view.problem))[:3])
+        raise CheckpointNotFoundError(f"No rank has the checkpoint. {problems}" if len(views) > 1 else problems)
     first, main = holders[0], views[holders[0]]
     for rank in holders:
-        if sources[rank] != sources[first] and list(views[rank].files) != list(main.files):
-            named = f"{redacted(sources[first])} on rank {first} and {redacted(sources[rank])} on rank {rank}"
+        view = views[rank]
+        is_other_run = view.commits and main.commits and set(view.commits).isdisjoint(main.commits)
+        if sources[rank] != sources[first] and (is_other_run or list(view.files) != list(main.files)):
+            named = f"{redact(sources[first])} on rank {first} and {redact(sources[rank])} on rank {rank}"
             raise CheckpointError(f"{named} are different checkpoints. {_ADVICE}")
     return main
 
 
 def _complete(files: Files, names: list[str], scratch: _Scratch, group: Group) -> None:
-    """Add to `files` what this rank lacks."""
-    held = group.agree(lambda: {name: _sample(path) for name, path in files.items()})
-    holders = {name: [rank for rank, samples in enumerate(held) if name in samples] for name in names}
-    for name, ranks in holders.items():
-        label = "The file" if name == SINGLE else name
-        if not ranks:
-            raise CorruptCheckpointError(f"{label} is part of the checkpoint, but no rank has it.")
-        if others := [rank for rank in ranks if held[rank][name] != held[ranks[0]][name]]:
-            raise CheckpointError(f"{label} differs between rank {ranks[0]} and rank {others[0]}. {_ADVICE}")
-    hosts = group.gather(socket.gethostname())
-    while any(lacking := group.gather([name for name in names if name not in files])):
-        receivers = {hosts[rank]: rank for rank in reversed(range(group.world)) if lacking[rank]}
+    """Collective. Add to `files` what this rank lacks. One rank of each host receives, and the others link to that."""
+    senders = _senders(files, names, group)
+    host = socket.gethostname()
 
-        def transfer(receivers: dict[str, int] = receivers, lacking: list[list[str]] = lacking) -> dict[str, str]:
-            errors: list[Exception] = []
-            for name in names:
-                ranks, root = [rank for rank in receivers.values() if name in lacking[rank]], holders[name][0]
-                if ranks and group.rank in (root, *ranks):
-                    errors += _pass_on(files, name, held[root][name][0], scratch, group, root, ranks)
-            if errors:
-                raise errors[0]
-            return {name: str(files[name]) for name in lacking[group.rank] if name in files}
+    def lack() -> list[_Lack]:
+        absent = [name for name in names if name not in files]
+        return [_Lack(host, absent)] if absent else []
 
-        offers = group.agree(transfer)
-        for name, path in offers[receivers[hosts[group.rank]]].items() if lacking[group.rank] else ():
+    def transfer(wanted: Mapping[int, list[str]]) -> list[_Received]:
+        errors: list[Exception] = []
+        for name, (root, size) in senders.items():
+            ranks = [rank for rank, absent in wanted.items() if name in absent]
+            if ranks and group.rank in (root, *ranks):
+                errors += _pass_on(files, name, size, scratch, group, root, ranks)
+        if errors:
+            raise errors[0]
+        return [_Received({name: str(files[name]) for name in wanted.get(group.rank, ())})]
+
+    while lacking := group.all_gather("lacking files", lack).by_rank(_Lack):
+        receivers = {lacking[rank].host: rank for rank in reversed(lacking)}
+        wanted = {rank: lacking[rank].names for rank in receivers.values()}
+        received = group.all_gather("pass files on", partial(transfer, wanted)).by_rank(_Received)
+        if group.rank not in lacking:
+            continue
+        for name, path in received[receivers[host]].paths.items():
             with suppress(OSError):  # another container, with the same host name, gets it in the next round
                 if name not in files:
                     os.link(path, scratch.place(name))
                     files[name] = scratch.place(name)
+
+
+def _senders(files: Files, names: list[str], group: Group) -> dict[str, tuple[int, int]]:
+    """Collective. For each file its lowest holder and its size, once all holders are known to have the same."""
+    gathered = group.all_gather("sample files", lambda: [_sample(name, files[name]) for name in names if name in files])
+    senders: dict[str, tuple[int, int]] = {}
+    for sample, ranks in gathered.with_ranks(_Sample):
+        if sample.name in senders:
+            label, first = "The file" if sample.name == SINGLE else sample.name, senders[sample.name][0]
+            raise CheckpointError(f"{label} differs between rank {first} and rank {lowest(ranks)}. {_ADVICE}")
+        senders[sample.name] = lowest(ranks), sample.size
+    if absent := [name for name in names if name not in senders]:
+        raise CorruptCheckpointError(f"{absent[0]} is part of the checkpoint, but no rank has it.")
+    return {name: senders[name] for name in names}
 
 
 def _pass_on(
@@ -201,21 +224,11 @@ def _pass_on(
     return errors
 
 
-def _sample(path: Path) -> tuple[int, str]:
+def _sample(name: str, path: Path) -> _Sample:
     """Tells one checkpoint from another without reading all of it. Finding damage is the checksums' job."""
     blob, digest = Blob.of_file(path), xxhash.xxh3_64()
     for offset in range(0, blob.size, max(blob.size // 16, 1 << 14)):
         digest.update(blob.part(offset, blob.size - offset).read(1 << 14))
     tail = min(blob.size, 1 << 20)  # where a zip file has the checksum of each tensor
     digest.update(blob.part(blob.size - tail, tail).read())
-    return blob.size, digest.hexdigest()
-
-
-def _step_folder(files: Files, scratch: _Scratch) -> str:
-    """One folder with all of a distckpt checkpoint's files."""
-    if len({path.parent for path in files.values()}) == 1:
-        return str(next(iter(files.values())).parent)
-    for name, path in files.items():
-        if not scratch.place(name).exists():
-            scratch.place(name).symlink_to(path)
-    return str(scratch.place(next(iter(files))).parent)
+    return _Sample(name, blob.size, digest.hexdigest())

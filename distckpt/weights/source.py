@@ -2,7 +2,7 @@
 
 import copy
 from collections import deque
-from collections.abc import Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -12,23 +12,44 @@ from distckpt.restore.choose import Step
 from distckpt.run.catalog import Location
 from distckpt.state.lazy import LazyTensor
 from distckpt.storage import redact
-from distckpt.weights import entries, formats, names
-from distckpt.weights.blobs import parsing
-from distckpt.weights.checksums import Checksum
-from distckpt.weights.pickles import Opaque
-from distckpt.weights.schemes import Found, locate
+from distckpt.weights import entries, names
+from distckpt.weights.fetch.checksums import Checksum
+from distckpt.weights.fetch.schemes import Found, locate
+from distckpt.weights.formats import training
+from distckpt.weights.formats.blobs import parsing
+from distckpt.weights.formats.files import SINGLE, read_files
+from distckpt.weights.formats.pickles import Opaque
+from distckpt.weights.names import Origins
+
+
+@dataclass(frozen=True)
+class Deferred:
+    """A part of a checkpoint that is not even decoded until someone asks for it."""
+
+    read: Callable[[], Any]
 
 
 @dataclass(frozen=True)
 class Weights:
+    """One state dict of a checkpoint, on its way into a model."""
+
     state: dict[str, Any]  # lazy tensors, and the other values that modules keep
     metadata: Mapping[str, Any]
     extras: dict[str, Any] = field(default_factory=dict)  # what else the file holds
     optional: tuple[str, ...] = ()  # patterns of the names that this kind of file lacks, or has to spare
+    excused: frozenset[str] = frozenset()  # names that may be missing or extra by the rules of the model's library
+    frozen: dict[str, str] = field(default_factory=dict)  # the fingerprints of what a `Trainable` left out
 
-    def moved(self, origins: names.Origins) -> "Weights":
-        state = {new: self.state[old] for new, old in origins.items()}
-        return replace(self, state=state, metadata=names.moved_metadata(self.metadata, origins))
+    @property
+    def names(self) -> Collection[str]:
+        """All that a renaming applies to."""
+        return (self.state | self.frozen).keys()
+
+    def moved(self, origins: Origins) -> "Weights":
+        """Under new names. What `origins` does not mention is dropped."""
+        state = {new: self.state[old] for new, old in origins.items() if old in self.state}
+        frozen = {new: self.frozen[old] for new, old in origins.items() if old not in self.state}
+        return replace(self, state=state, frozen=frozen, metadata=names.moved_metadata(self.metadata, origins))
 
     @staticmethod
     def of(node: Any) -> "Weights":
@@ -46,10 +67,13 @@ class Weights:
 
 @dataclass(frozen=True)
 class Source:
+    """An opened checkpoint. It holds no file open, and reading from it involves no other rank."""
+
     label: str
     format: str
     tree: Any = field(repr=False)  # tensors are LazyTensors, and objects that were passed over are Opaque
     keep: object = field(default=None, repr=False)  # files that came from other ranks last as long as this
+    frozen: Mapping[str, str] = field(default_factory=dict, repr=False)  # fingerprints, by paths like "model/fc.bias"
 
     def weights(self, entry: entries.Entry = None) -> Weights:
         """Under the file's own names, less what its kind of file is known to carry in vain."""
@@ -73,7 +97,9 @@ class Source:
             for key, value in entries.children(entries.descend(self.tree, keys[:depth])).items()
             if key != keys[depth]
         }
-        return Weights(state, weights.metadata, extras | weights.extras, optional)
+        inside = "".join(f"{key}/" for key in keys)
+        frozen = {path.removeprefix(inside): mark for path, mark in self.frozen.items() if path.startswith(inside)}
+        return Weights(state, weights.metadata, extras | weights.extras, optional, frozen=frozen)
 
     def state_dict(self, entry: entries.Entry = None) -> dict[str, LazyTensor]:
         """The tensors of one set of weights, under names free of wrappers."""
@@ -97,11 +123,13 @@ def open_found(found: Found, source: Location, step: Step, checksum: str | None)
         return Source(label, "distckpt", {entry: checkpoint.lazy(entry) for entry in checkpoint.entries})
     if step is not None:
         raise CheckpointError(f"`step` chooses among the checkpoints of a distckpt run, and {label} is not one.")
+    if SINGLE not in found and training.is_training_folder(found.__contains__):
+        return Source(label, training.FORMAT, training.read_training_files(found))
     main = next(iter(found.values()))
     if expected := Checksum.expected(checksum, main.name):
         with parsing(label):
             expected.verify(main, label)
-    return Source(label, *formats.read_files(found))
+    return Source(label, *read_files(found))
 
 
 def materialized(value: Any, done: dict[int, Any] | None = None) -> Any:
@@ -109,7 +137,7 @@ def materialized(value: Any, done: dict[int, Any] | None = None) -> Any:
     done = {} if done is None else done
     if id(value) not in done:
         result = value
-        if isinstance(value, LazyTensor):
+        if isinstance(value, LazyTensor | Deferred):
             result = value.read()
         elif isinstance(value, dict):
             result = copy.copy(value)
@@ -121,6 +149,15 @@ def materialized(value: Any, done: dict[int, Any] | None = None) -> Any:
             result = deque((materialized(item, done) for item in value), value.maxlen)
         done[id(value)] = result
     return done[id(value)]
+
+
+def lazy_tensors_in(value: Any) -> Iterator[LazyTensor]:
+    """Those that `materialized` would read."""
+    if isinstance(value, LazyTensor):
+        yield value
+    elif isinstance(value, dict | list | tuple | deque):
+        for item in value.values() if isinstance(value, dict) else value:
+            yield from lazy_tensors_in(item)
 
 
 def refuse_opaque(tree: Any, label: str) -> None:

@@ -3,7 +3,7 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import pytest
 
-from distckpt.weights import schemes
+from distckpt.weights.fetch import schemes
 
 
 @pytest.fixture(autouse=True)

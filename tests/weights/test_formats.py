@@ -18,9 +18,9 @@ from torch import nn
 
 from distckpt import CheckpointError, CheckpointNotFoundError, CorruptCheckpointError
 from distckpt.weights import Opaque, open_source
-from distckpt.weights.blobs import Blob
+from distckpt.weights.formats.blobs import Blob
+from distckpt.weights.formats.torchfiles import read_pickled
 from distckpt.weights.source import materialized
-from distckpt.weights.torchfiles import read_pickled
 from tests.weights.models import assert_same, net, saved
 
 pytestmark = pytest.mark.filterwarnings("ignore")

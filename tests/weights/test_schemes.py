@@ -11,7 +11,8 @@ import pytest
 from safetensors.torch import save
 
 from distckpt import CheckpointError, CheckpointNotFoundError, CorruptCheckpointError
-from distckpt.weights import downloads, open_source, register_scheme
+from distckpt.weights import open_source, register_scheme
+from distckpt.weights.fetch import downloads
 from tests.support.ranks import run_ranks
 from tests.weights.models import assert_same, net, saved
 

@@ -17,7 +17,9 @@ from distckpt.weights.source import Weights, materialized
 
 
 @dataclass
-class Rehearsal:
+class HookEffects:
+    """What modules' `_load_from_state_dict` and pre-hooks would do in a real load."""
+
     state: dict[str, Any]  # the file's values, as the modules left them
     resized: dict[str, torch.Tensor] = field(default_factory=dict)  # the model's tensors that they reshaped or made
     supplied: set[str] = field(default_factory=set)  # defaults, rather than values made from the file's
@@ -31,24 +33,24 @@ def awaits_buffer(view: ModuleView, name: str) -> bool:
     return path + dot in view.modules and internals.awaits_buffer(view.modules[path + dot], leaf)
 
 
-def rehearse(view: ModuleView, weights: Weights, doubtful: Collection[str]) -> Rehearsal:
+def dry_run_load_hooks(view: ModuleView, weights: Weights, doubtful: Collection[str]) -> HookEffects:
     """Run the user's loaders, and torch's where a name is `doubtful`, outermost first as a real load does."""
     is_overridden = not type(view.module).load_state_dict.__module__.startswith("torch.")
-    result = Rehearsal(dict(weights.state), unknown=("",) if is_overridden else ())
+    result = HookEffects(dict(weights.state), unknown=("",) if is_overridden else ())
     paths = {name[:at] for name in doubtful for at in range(len(name)) if not at or name[at - 1] == "."}
     for path, module in view.modules.items():
         if internals.has_loader(module) and ((is_own := internals.loads_its_own_way(module)) or path in paths):
             try:
                 with warnings.catch_warnings(), torch.random.fork_rng(devices=[]):
                     warnings.simplefilter("ignore")
-                    _rehearse(module, path, dict(weights.metadata.get(path[:-1], {})), doubtful, result)
+                    _run_hooks(module, path, dict(weights.metadata.get(path[:-1], {})), doubtful, result)
             except Exception as error:  # it needs real data, or cannot use this file: then it repairs nothing
                 logging.getLogger("distckpt").info("The loader of %r failed in a dry run: %r", path[:-1], error)
                 result.unknown += (path,) if is_own else ()
     return result
 
 
-def _rehearse(module: nn.Module, path: str, metadata: Any, doubtful: Collection[str], result: Rehearsal) -> None:
+def _run_hooks(module: nn.Module, path: str, metadata: Any, doubtful: Collection[str], result: HookEffects) -> None:
     shadow = internals.shadow_of(module, _hollow, {})
     given = {name: _hollow(value) for name, value in result.state.items() if name.startswith(path)}
     left, shapes = OrderedDict(given), {name: tensor.shape for name, tensor in _tensors(shadow, path).items()}
@@ -68,11 +70,15 @@ def _tensors(module: nn.Module, path: str) -> dict[str, torch.Tensor]:
     return {path + name: tensor for name, tensor in named}
 
 
+def stays_unread(value: Any) -> bool:
+    """Whether a dry run does without this value's bytes. Loaders branch on counts and flags, so they get those."""
+    return isinstance(value, LazyTensor) and any(size != 1 for size in value.shape)
+
+
 def _hollow(value: Any) -> Any:
     if nn.parameter.is_lazy(value):
         return torch.empty(0, device="meta")
-    if isinstance(value, LazyTensor) and all(size == 1 for size in value.shape):
-        return value.read().clone()  # loaders branch on counts and flags
-    if isinstance(value, (LazyTensor, torch.Tensor)):
+    if stays_unread(value) or isinstance(value, torch.Tensor):
         return torch.empty(value.shape, dtype=value.dtype, device="meta")
-    return materialized(value)  # a copy, as a loader may change it in place
+    # A copy, as a loader may change it in place.
+    return value.read().clone() if isinstance(value, LazyTensor) else materialized(value)

@@ -10,9 +10,9 @@ from typing import Any
 
 from distckpt.errors import CheckpointError, CorruptCheckpointError
 from distckpt.state.lazy import LazyTensor
-from distckpt.weights import limits
-from distckpt.weights.blobs import Blob
-from distckpt.weights.pickles import Builder, Notes, Opaque
+from distckpt.weights.formats import limits
+from distckpt.weights.formats.blobs import Blob
+from distckpt.weights.formats.pickles import Builder, Notes, Opaque
 
 _LEGACY_MAGIC = 0x1950A86A20F9469CFC6C
 

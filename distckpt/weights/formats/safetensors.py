@@ -12,8 +12,8 @@ from safetensors import safe_open
 
 from distckpt.format.safetensors import DTYPE_CODES
 from distckpt.state.lazy import LazyTensor
-from distckpt.weights import limits
-from distckpt.weights.blobs import Blob, StoredTensor
+from distckpt.weights.formats import limits
+from distckpt.weights.formats.blobs import Blob, StoredTensor
 
 _DTYPES: dict[str, torch.dtype] = {
     code: getattr(torch, name) for name, code in DTYPE_CODES.items() if hasattr(torch, name)

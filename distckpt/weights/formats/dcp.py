@@ -6,10 +6,10 @@ from typing import Any
 import torch
 
 from distckpt.state.lazy import LazyTensor
-from distckpt.weights import limits
-from distckpt.weights.blobs import Blob, ComputedTensor, parsing
-from distckpt.weights.pickles import Opaque
-from distckpt.weights.torchfiles import read_pickled
+from distckpt.weights.formats import limits
+from distckpt.weights.formats.blobs import Blob, ComputedTensor, parsing
+from distckpt.weights.formats.pickles import Opaque
+from distckpt.weights.formats.torchfiles import read_pickled
 
 
 def is_metadata(value: Any) -> bool:

@@ -1,71 +1,53 @@
-"""Take over a training run from a checkpoint that something else wrote: plan every entry, then change them."""
+"""Compare every entry of the state with someone else's checkpoint, and list the changes that would load it."""
 
 import copy
-import logging
 from collections import Counter
 from collections.abc import Callable, Collection, Mapping
 from functools import partial
 from typing import Any
 
 import torch
+from torch.optim.lr_scheduler import LRScheduler
 
-from distckpt.comm import Group
-from distckpt.errors import CheckpointError, StateMismatchError
-from distckpt.run.catalog import Location
+from distckpt.errors import StateMismatchError
 from distckpt.state.generators import RNG
 from distckpt.state.lazy import LazyTensor
 from distckpt.state.live import Live, classify
-from distckpt.state.wrappers import Trainable
 from distckpt.weights import entries, names
-from distckpt.weights.blobs import ComputedTensor
-from distckpt.weights.fit import fill, fit, placed
-from distckpt.weights.layouts import Layout
-from distckpt.weights.optimizers import plan_optimizer
-from distckpt.weights.share import changing, open_everywhere
+from distckpt.weights.formats.blobs import ComputedTensor, parsing
+from distckpt.weights.formats.torchfiles import as_state_dict
+from distckpt.weights.importing.generators import plan_generator, plan_global_generators
+from distckpt.weights.importing.layouts import Layout
+from distckpt.weights.importing.optimizers import plan_optimizer
+from distckpt.weights.match import fill, match_weights, placed, untrained
 from distckpt.weights.source import Source, Weights, materialized, refuse_opaque
-from distckpt.weights.torchfiles import as_state_dict
-
-_log = logging.getLogger("distckpt")
-_GENERATORS = {"torch": ("torch", "cpu"), "numpy": ("numpy", "np"), "python": ("python", "random"), "cuda": ("cuda",)}
 
 
-def adopt(
-    state: Mapping[str, object],
-    source: Location,
-    *,
-    skip: Collection[str],
-    group: Group,
-    before_change: Callable[[], object] = lambda: None,
-) -> int:
-    """Load `state` on every rank, and return the step that the file names, or 0."""
-    opened = open_everywhere(source, None, group)
-    plan = group.together(lambda: _Plan(state, opened, skip, group.rank, group.world))
-    changing(group, "The state", [before_change, *plan.changes])
-    _log.info("Took over step %d from %s", plan.step, opened.label)
-    if group.rank == 0 and plan.counts_from_zero:
-        _log.warning(
-            "%s names step %d, but its optimizer or scheduler has taken one more. If it counts from 0, as "
-            "fvcore does, add 1 to what `load` returns, or that step runs twice.",
-            opened.label,
-            plan.step,
-        )
-    return plan.step
+class ImportPlan:
+    """One rank's plan. Making it changes nothing, and raises a StateMismatchError that names every entry at fault.
 
+    Unlike a resume, it cannot count on the file's structure: entries go by other names, an optimizer's state goes by
+    position, and a value's kind is known only from its live counterpart. It belongs to the thread that made it.
+    """
 
-class _Plan:
     def __init__(
-        self, state: Mapping[str, object], source: Source, skip: Collection[str], rank: int, world: int
+        self,
+        state: Mapping[str, object],
+        source: Source,
+        skip: Collection[str],
+        rename: Mapping[str, str],
+        rank: int,
+        world: int,
     ) -> None:
-        if source.format == "distckpt":
-            raise CheckpointError(
-                f"{source.label} is a distckpt checkpoint. Give its folder's own path, on every rank."
-            )
-        self.live, self.source, self.world, self.layout = Live(state), source, world, Layout(source.tree)
-        self.step = self.layout.step()
-        self.counts_from_zero = self.step + 1 in self.layout.steps_taken()
-        self.changes: list[Callable[[], object]] = []
+        self._live, self._source, self._rename, self._world = Live(state), source, rename, world
+        with parsing(source.label):
+            self._layout = Layout(source.tree, source.format)
+            self.step = self._layout.step()
+            self.doubt = self._layout.doubt_about(self.step)  # for a warning
+        self._changes: list[Callable[[], object]] = []
+        self._last_changes: list[Callable[[], object]] = []  # they need the optimizers to be loaded
         problems = {}
-        for name, obj in self.live.entries.items():
+        for name, obj in self._live.entries.items():
             try:
                 if name not in skip and name != RNG:
                     self._item(obj, self._saved(name, obj), name)
@@ -75,61 +57,84 @@ class _Plan:
             lines = "".join(f"\n{name}: {error}" for name, error in problems.items())
             raise StateMismatchError(
                 f"{source.label} does not fit the state, which is unchanged.{lines}\n"
-                f"To leave entries as they are, pass skip={list(problems)}."
+                f"To leave entries as they are, pass skip={list(problems)}. For other names, use `rename`."
             )
-        if RNG not in skip and rank == 0:  # it wrote the file; on other ranks its state would repeat its numbers
-            self._generators(*self.layout.find(RNG, RNG, state))
+        if RNG not in skip:
+            saved = self._layout.random_state(rank, state)
+            self._last_changes += plan_global_generators(self._live.entries[RNG], saved, self._live.device)
+
+    def apply(self) -> None:
+        for change in (*self._changes, *self._last_changes):
+            change()
 
     def _saved(self, name: str, obj: Any) -> Any:
-        """The only model or optimizer may have any of its usual names in the file."""
-        kind, obj = classify(obj)
-        is_only = [classify(other)[0] for other in self.live.entries.values()].count(kind) == 1
+        """The file's value for an entry. The only model or optimizer may have any of its usual names there."""
+        layout, (kind, obj) = self._layout, classify(obj)
+        there = list(layout.scopes[0])[:20]
+        if name in self._rename:
+            if found := layout.at(self._rename[name]):
+                return found[0]
+            raise StateMismatchError(f"the file has no {self._rename[name]!r}, only {there}")
+        others = {other: item for other, item in self._live.entries.items() if other not in self._rename}
+        is_only = [classify(item)[0] for item in others.values()].count(kind) == 1
         role = {"module": "model", "optimizer": "optimizer"}.get(kind) if is_only else None
-        if found := self.layout.find(name, role, self.live.entries) or (kind == "dict" and self.layout.loose(obj)):
+        found = layout.find(name, role, taken={*others, *self._rename.values()})
+        if not found and kind == "dict":
+            found = layout.loose(obj)
+        if not found and (role == "model" or (kind == "module" and name in entries.MODEL_KEYS)):
+            found = layout.weights_at_top_level()
+        if not found and kind == "stateful" and name in entries.MODEL_KEYS:  # a wrapper of models, as in torchtitan
+            found = layout.loose(obj.state_dict())
+        if found:
             return found[0]
-        if role == "model" and entries.candidates(self.source.tree) == [()]:
-            return self.source.tree
         if kind == "stateful" and obj.state_dict() == {}:  # DCP stores nothing for an empty dict
             return {}
-        raise StateMismatchError(f"the file has no such entry, only {list(self.layout.scopes[0])[:20]}")
+        raise StateMismatchError(f"the file has no such entry, only {there}")
 
     def _item(self, obj: Any, saved: Any, path: str) -> None:
         kind, obj = classify(obj)
         if kind == "module":
             return self._module(obj, saved)
         if kind == "per_rank":
-            if self.world > 1:
+            if self._world > 1:
                 raise StateMismatchError("it is different on every rank, but the file holds one value")
             return self._item(obj.obj, saved, path)
         if kind in ("dict", "list"):
             return self._container(obj, saved, path)
-        refuse_opaque({path: saved}, self.source.label)
+        refuse_opaque({path: saved}, self._source.label)
         if kind == "optimizer":
-            self.changes.append(plan_optimizer(self.live.optimizers[id(obj)], _single(saved)))
+            self._changes.append(plan_optimizer(self._live.optimizers[id(obj)], _single(saved)))
         elif kind == "stateful":
             self._stateful(obj, saved)
         elif kind == "generator":
-            self.changes.append(_checked_generator(obj, materialized(saved)))
+            self._changes.append(plan_generator(obj, materialized(saved)))
         elif getattr(saved, "shape", None) != obj.shape:
             raise StateMismatchError(
                 f"{path} has shape {tuple(obj.shape)}, but {getattr(saved, 'shape', None)} in the file"
             )
         elif kind == "array":
-            self.changes.append(lambda: obj.__setitem__(..., materialized(saved)))
+            self._changes.append(lambda: obj.__setitem__(..., materialized(saved)))
         else:
             lazy = saved if isinstance(saved, LazyTensor) else ComputedTensor.of(torch.tensor(saved))
-            self.changes.append(partial(fill, obj, lazy))
+            self._changes.append(partial(fill, obj, lazy))
 
     def _module(self, module: Any, saved: Any) -> None:
         saved = as_state_dict(saved)
         if not isinstance(saved, Mapping):
             raise StateMismatchError("the file's value is not a state dict")
-        view, weights = self.live.view(module), Weights.of(saved)
-        frozen = [name for name, p in view.parameters.items() if isinstance(module, Trainable) and not p.requires_grad]
-        result = fit(view, weights.moved(names.unwrapped(weights.state, view.state)), self.source, frozen)
-        if not result.report.is_complete:
-            raise StateMismatchError(f"the names or shapes differ\n{result.report}")
-        self.changes.append(result.apply)
+        view = self._live.view(module)
+        with parsing(self._source.label):
+            weights = Weights.of(saved)
+        weights = weights.moved(names.unwrapped(weights.state, view.state))
+        match = match_weights(view, weights, self._source, untrained(module, view))
+        if not match.report.is_complete:
+            raise StateMismatchError(f"the names or shapes differ\n{match.report}")
+        if match.wrongly_tied:
+            raise StateMismatchError(
+                f"{match.wrongly_tied[0]} is tied to another parameter here, but has values of its own in the file. "
+                "Build the model as the old run did"
+            )
+        self._changes.append(match.apply)
 
     def _stateful(self, obj: Any, saved: Any) -> None:
         template = obj.state_dict()
@@ -137,7 +142,9 @@ class _Plan:
             saved = _single(saved)
             if not isinstance(saved, Mapping) or not set(map(str, template)) & set(map(str, saved)):
                 raise StateMismatchError(f"the file's value is not the state of a {type(obj).__name__}")
-        self.changes.append(lambda: obj.load_state_dict(self._read(saved, template)))
+            if isinstance(obj, LRScheduler) and list(saved) == ["last_epoch"] != list(template):
+                return self._last_changes.append(partial(_continue_schedule, obj, materialized(saved["last_epoch"])))
+        self._changes.append(lambda: obj.load_state_dict(self._read(saved, template)))
 
     def _container(self, obj: Any, saved: Any, path: str) -> None:
         """Objects in it are restored in place, and plain values are replaced."""
@@ -146,11 +153,11 @@ class _Plan:
         live, items = entries.children(obj), self._keyed(entries.children(saved), entries.children(obj))
         objects = [key for key, item in live.items() if _holds_objects(item)]
         if not objects and isinstance(obj, list):
-            refuse_opaque({path: saved}, self.source.label)
-            return self.changes.append(lambda: obj.__setitem__(slice(None), self._read(list(saved), obj)))
+            refuse_opaque({path: saved}, self._source.label)
+            return self._changes.append(lambda: obj.__setitem__(slice(None), self._read(list(saved), obj)))
         if any(key not in items for key in objects) or (isinstance(obj, list) and len(items) != len(obj)):
             raise StateMismatchError(f"{path} has the items {list(live)[:20]}, but {list(items)[:20]} in the file")
-        refuse_opaque({f"a key of {path}": list(items)}, self.source.label)
+        refuse_opaque({f"a key of {path}": list(items)}, self._source.label)
         for key, value in items.items():
             here = live.get(key)
             alike = isinstance(here, dict) and isinstance(value, dict)
@@ -158,8 +165,8 @@ class _Plan:
             if alike or key in objects:
                 self._item(here, value, f"{path}/{key}")
             else:
-                refuse_opaque({f"{path}/{key}": value}, self.source.label)
-                self.changes.append(partial(self._assign, obj, key, value, here))
+                refuse_opaque({f"{path}/{key}": value}, self._source.label)
+                self._changes.append(partial(self._assign, obj, key, value, here))
 
     def _assign(self, container: Any, key: Any, saved: Any, template: Any) -> None:
         container[key] = self._read(saved, template)
@@ -172,7 +179,7 @@ class _Plan:
             return placed(saved, template)
         live = template if isinstance(template, Mapping) else {}
         items = {key: self._read(item, live.get(key)) for key, item in self._keyed(saved, live).items()}
-        if self.source.format == "dcp":
+        if self._source.format == "dcp":
             items = {key: {} for key, item in live.items() if isinstance(item, dict) and not item} | items
             return Counter(items) if isinstance(live, Counter) else items
         result = copy.copy(saved)
@@ -182,31 +189,17 @@ class _Plan:
 
     def _keyed(self, saved: Mapping[Any, Any], live: Mapping[Any, Any]) -> Mapping[Any, Any]:
         """DCP turns every key into text."""
-        if self.source.format != "dcp":
+        if self._source.format != "dcp":
             return saved
         keys = {key: int(key) for key in saved if str(key).isdecimal()} | {str(key): key for key in live}
         return {keys.get(key, key): value for key, value in saved.items()}
 
-    def _generators(self, saved: Any = None) -> None:
-        states = {"torch": saved} if isinstance(saved, LazyTensor) else entries.children(saved)
-        for name, generator in self.live.entries[RNG].items():
-            for key in states.keys() & _GENERATORS.get(name, ()):
-                try:
-                    self.changes.append(_checked_generator(generator, materialized(states[key])))
-                except StateMismatchError as error:
-                    _log.warning("Left the %s generator as it is: %s", name, error)
 
-
-def _checked_generator(generator: Any, state: Any) -> Callable[[], object]:
-    """Only a generator knows which states it takes, so it tries this one and then gets its own back."""
-    before = generator.get()
-    try:
-        generator.set(state)
-    except Exception as error:
-        raise StateMismatchError(f"the file's value is not the state of a {generator.kind} generator") from error
-    finally:
-        generator.set(before)
-    return partial(generator.set, state)
+def _continue_schedule(scheduler: LRScheduler, last_epoch: int) -> None:
+    """torchtitan saves only a scheduler's position. Its learning rates are with the optimizer."""
+    rates = [group["lr"] for group in scheduler.optimizer.param_groups]
+    position = {"last_epoch": last_epoch, "_step_count": last_epoch + 1, "_last_lr": rates}
+    scheduler.load_state_dict(scheduler.state_dict() | position)
 
 
 def _single(saved: Any) -> Any:

@@ -24,24 +24,23 @@ import torch
 from distckpt.errors import CheckpointError, CheckpointNotFoundError, CorruptCheckpointError
 from distckpt.progress import progress_bar
 from distckpt.storage import redact
-from distckpt.weights.checksums import Checksum
-from distckpt.weights.formats import refuse_impostors
+from distckpt.weights.fetch.checksums import Checksum
+from distckpt.weights.formats.files import refuse_impostors
 
 _log = logging.getLogger("distckpt")
 _PAUSES = (0.25, 1, 4)  # seconds before each further attempt
-redacted = redact
 _SILENCE = 60  # seconds after which a connection counts as lost
-_tick: ContextVar[Callable[[], None]] = ContextVar("tick", default=lambda: None)
+_report_progress: ContextVar[Callable[[], None]] = ContextVar("report_progress", default=lambda: None)
 
 
 @contextmanager
-def reporting_to(tick: Callable[[], None]) -> Iterator[None]:
-    """Call `tick` as bytes arrive, so that ranks waiting for a long download do not take it for a hang."""
-    token = _tick.set(tick)
+def reporting_to(report_progress: Callable[[], None]) -> Iterator[None]:
+    """Call `report_progress` as bytes arrive, so that ranks waiting for a long download do not take it for a hang."""
+    token = _report_progress.set(report_progress)
     try:
         yield
     finally:
-        _tick.reset(token)
+        _report_progress.reset(token)
 
 
 def cached(key: str, label: str, checksum: str | None, write: Callable[[IO[bytes]], object]) -> Path:
@@ -101,7 +100,7 @@ def copy(read: Callable[[int], bytes], target: IO[bytes], size: int | None, labe
         while block := read(1 << 20):
             target.write(block)
             report(target.tell(), size)
-            _tick.get()()
+            _report_progress.get()()
     if size is not None and target.tell() != size:
         raise ConnectionError(f"{target.tell():,} of {size:,} bytes arrived")
 

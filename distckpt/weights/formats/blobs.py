@@ -14,7 +14,7 @@ import torch
 from distckpt.errors import CheckpointError, CorruptCheckpointError
 from distckpt.state.lazy import LazyTensor
 from distckpt.state.tensors import is_host_memory, memory_at
-from distckpt.weights import limits
+from distckpt.weights.formats import limits
 
 BLOCK = 16 << 20
 

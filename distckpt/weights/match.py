@@ -1,6 +1,7 @@
 """Compare a set of weights with a module, changing nothing; then put them in, one tensor at a time."""
 
-from collections.abc import Sequence
+import glob
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -11,28 +12,40 @@ from distckpt.errors import InvalidArgumentError, StateMismatchError
 from distckpt.state.lazy import LazyTensor
 from distckpt.state.modules import ModuleView
 from distckpt.state.tensors import box_of, is_dtensor
+from distckpt.state.wrappers import Trainable
 from distckpt.weights import names
-from distckpt.weights.blobs import StoredTensor
-from distckpt.weights.rehearsal import awaits_buffer, rehearse
+from distckpt.weights.formats.blobs import StoredTensor
+from distckpt.weights.hooks import awaits_buffer, dry_run_load_hooks, stays_unread
+from distckpt.weights.libraries import peft, transformers
 from distckpt.weights.report import Extras, LoadReport
 from distckpt.weights.source import Source, Weights, materialized, refuse_opaque
 
 
 @dataclass(frozen=True)
-class Fit:
-    view: ModuleView
-    weights: Weights
-    report: LoadReport
-    used: list[str]  # the file's names that go into the model
-    handed: frozenset[str]  # read whole and left to the module; the others go straight into the live tensors
+class WeightMatch:
+    """How a set of weights fits a module. Nothing changes before `untie` and `apply`."""
 
-    def apply(self) -> None:
+    view: ModuleView
+    weights: Weights  # under the model's names
+    report: LoadReport
+    used: list[str]  # the names that go into the model
+    handed: frozenset[str]  # read whole and left to the module; the others go straight into the live tensors
+    frozen: dict[str, str]  # fingerprints of the parameters that the model should have already
+    wrongly_tied: list[str]  # in the model, by the rules of its library
+
+    def untie(self) -> None:
+        for name in self.wrongly_tied:
+            transformers.untie(self.view, name)
+
+    def apply(self, filled: Collection[str] = ()) -> None:
+        """Change the model. The live tensors of the names in `filled` have their values already."""
         view, values, state = self.view, self.weights.state, {}
         for name in self.used:
             if name not in self.handed:
                 # It is then copied onto itself at no cost, and hooks and versions work as in any other load.
                 state[name] = view.state[name]
-                fill(state[name], values[name])
+                if name not in filled:
+                    fill(state[name], values[name])
                 continue
             state[name] = placed(values[name], view.state.get(name))
             if awaits_buffer(view, name):
@@ -43,44 +56,68 @@ class Fit:
         view.load(state, self.weights.metadata)
 
 
-def fit(view: ModuleView, weights: Weights, source: Source, ignore: Sequence[str] = ()) -> Fit:
-    weights = weights.moved(names.aligned(weights.state, view.state))
+def match_weights(view: ModuleView, weights: Weights, source: Source, ignore: Sequence[str] = ()) -> WeightMatch:
+    """Names that fit the `ignore` patterns may be missing or extra."""
+    weights = weights.moved(names.aligned(weights.names, view.state))
+    weights = transformers.convert(view, peft.convert(view, weights))
     wanted = view.state | {name: None for name in weights.state if awaits_buffer(view, name)}
     differing = (weights.state.keys() ^ wanted.keys()) | _mismatched(weights.state, wanted).keys()
-    rehearsal = rehearse(view, weights, differing)
-    offered = rehearsal.state
-    wanted |= {name: tensor for name, tensor in rehearsal.resized.items() if name in offered}
+    hooks = dry_run_load_hooks(view, weights, differing)
+    offered = hooks.state
+    wanted |= {name: tensor for name, tensor in hooks.resized.items() if name in offered}
     mismatched = _mismatched(offered, wanted)
     fitting = {name for name in offered if name in wanted and name not in mismatched}
-    covered = {_memory(view, name) for name in fitting - rehearsal.supplied}
+    covered = {_memory(view, name) for name in fitting - hooks.supplied}
     loaded = [name for name in wanted if _memory(view, name) in covered and name not in mismatched]
-    ignore = (*ignore, *weights.optional)
+
+    def counts(name: str) -> bool:
+        return name not in weights.excused and not names.matches(name, (*ignore, *weights.optional))
+
+    absent = [name for name in wanted if name not in offered and _memory(view, name) not in covered and counts(name)]
+    frozen = {name: weights.frozen[name] for name in absent if name in weights.frozen and _has_values(view, name)}
+    missing = [name for name in absent if name not in frozen]
+    unexpected = [name for name in offered if name not in wanted and counts(name)]
     spare = {name: weights.state[name] for name in offered if name not in wanted and name in weights.state}
-    missing = [name for name in wanted if name not in offered and _memory(view, name) not in covered]
-    unexpected = [name for name in offered if name not in wanted]
-    missing, unexpected = ([name for name in each if not names.matches(name, ignore)] for each in (missing, unexpected))
     report = LoadReport(loaded, missing, unexpected, mismatched, Extras(weights.extras | spare, source.keep))
 
     # In the model's order, so that of tied names that differ in the file the last counts, as in torch.
     used = [
         name
         for name in wanted | weights.state
-        if name in weights.state and (name in fitting or (name in rehearsal.involved and name not in mismatched))
+        if name in weights.state and (name in fitting or (name in hooks.involved and name not in mismatched))
     ]
     refuse_opaque({name: weights.state[name] for name in used}, source.label)
     for name in sorted(fitting):
         _check(view, name, offered[name], source.label)
     # Code that changes a value on its way in must not be given the live tensor that it is to end up in.
-    guarded = (*view.migrating(weights.metadata), *rehearsal.unknown)
+    guarded = (*view.migrating(weights.metadata), *hooks.unknown)
     handed = [
         name
         for name in used
-        if name in rehearsal.involved
+        if name in hooks.involved
         or name.startswith(guarded)
         or view.sizes_itself(name)
         or not _is_like(weights.state[name], view.state.get(name))
     ]
-    return Fit(view, weights, report, used, frozenset(handed))
+    wrongly_tied = transformers.to_untie(view, {name: weights.state[name] for name in used})
+    return WeightMatch(view, weights, report, used, frozenset(handed), frozen, wrongly_tied)
+
+
+def read_while_matching(view: ModuleView, weights: Weights) -> list[Any]:
+    """The values of which `match_weights` needs more than the shape, for a reader that must fetch them beforehand."""
+    values = [value for value in weights.state.values() if not stays_unread(value)]
+    return [*values, *transformers.tied_pairs(view, weights.state).values()]
+
+
+def untrained(module: object, view: ModuleView) -> list[str]:
+    """Patterns for the names that a `Trainable` does not expect a file to have."""
+    parameters = view.parameters if isinstance(module, Trainable) else {}
+    return [glob.escape(name) for name, parameter in parameters.items() if not parameter.requires_grad]
+
+
+def _has_values(view: ModuleView, name: str) -> bool:
+    parameter = view.parameters.get(name)
+    return parameter is not None and _is_sized(parameter) and not parameter.is_meta
 
 
 def _check(view: ModuleView, name: str, value: Any, label: str) -> None:

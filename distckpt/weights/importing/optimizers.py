@@ -1,5 +1,6 @@
 """Match an optimizer's `state_dict` from someone's file with a live optimizer, by name if it can, else by position."""
 
+from collections import defaultdict
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -7,9 +8,9 @@ import torch
 
 from distckpt.errors import StateMismatchError
 from distckpt.state.lazy import LazyTensor
-from distckpt.state.optimizers import OptimizerView, shape_of
-from distckpt.weights import names
-from distckpt.weights.fit import like
+from distckpt.state.optimizers import MEMBERSHIP, OptimizerView, shape_of
+from distckpt.weights import entries, names
+from distckpt.weights.match import like
 from distckpt.weights.source import materialized
 
 # In torch's own optimizers these have their parameter's shape, so they show up a match by position that is wrong.
@@ -18,6 +19,8 @@ _ELEMENTWISE = ("exp_avg", "exp_avg_sq", "momentum_buffer", "square_avg", "sum")
 
 def plan_optimizer(view: OptimizerView, saved: Any) -> Callable[[], None]:
     """The function that installs `saved`, or a StateMismatchError."""
+    if entries.is_flat_optimizer(saved):
+        saved = _unflattened(view, saved)
     groups = saved.get("param_groups") if isinstance(saved, Mapping) else None
     if not isinstance(groups, list) or not all(isinstance(group, Mapping) and "params" in group for group in groups):
         raise StateMismatchError("the file's value is not an optimizer's state_dict")
@@ -50,6 +53,41 @@ def plan_optimizer(view: OptimizerView, saved: Any) -> Callable[[], None]:
         view.inner.__setstate__({"state": view.inner.state, "param_groups": view.inner.param_groups})
 
     return install
+
+
+def _unflattened(view: OptimizerView, flat: Mapping[str, Any]) -> dict[str, Any]:
+    """A `state_dict` with the live groups. The flat form has settings for each parameter, of any optimizer."""
+    settings: dict[str, dict[str, Any]] = defaultdict(dict)
+    for key, value in flat.items():
+        if key.startswith("param_groups."):
+            name, _, setting = key.removeprefix("param_groups.").rpartition(".")
+            if setting not in MEMBERSHIP:
+                settings[name][setting] = materialized(value)
+    origins = names.aligned(settings, view.parameters)
+    groups: list[dict[str, Any]] = [{"params": []} for _ in view.optimizer.param_groups]
+    for name, (index, _) in view.parameters.items():
+        if name not in origins:
+            raise StateMismatchError(f"the file's optimizer has no parameter {name}. Is its model in the state too?")
+        members = groups[index]["params"]
+        if members and settings[origins[name]] != settings[members[0]]:
+            raise StateMismatchError(f"{members[0]} and {name} are in one group here, but have other settings there")
+        members.append(origins[name])
+    for group, live in zip(groups, view.optimizer.param_groups, strict=True):
+        group |= settings[group["params"][0]] if group["params"] else live
+
+    wanted = {origins[name] for name in view.parameters}
+    state: dict[str, Any] = {}
+    for key, value in flat.items():
+        parts = key.split(".")
+        owners = (
+            [end for end in range(2, len(parts)) if ".".join(parts[1:end]) in wanted] if parts[0] == "state" else []
+        )
+        if owners:
+            node = state.setdefault(".".join(parts[1 : owners[-1]]), {})
+            for part in parts[owners[-1] : -1]:  # some optimizers nest their state
+                node = node.setdefault(part, {})
+            node[parts[-1]] = value
+    return {"state": state, "param_groups": groups}
 
 
 def _keys(view: OptimizerView, groups: list[Any]) -> dict[str, Any]:

@@ -6,16 +6,16 @@ from pathlib import Path, PurePosixPath
 from typing import Any
 
 from distckpt.errors import CheckpointError, CheckpointNotFoundError, CorruptCheckpointError
-from distckpt.weights import dcp
-from distckpt.weights.blobs import Blob, parsing
-from distckpt.weights.safetensors import is_safetensors, read_safetensors
-from distckpt.weights.torchfiles import read_pickled
+from distckpt.weights.formats import dcp
+from distckpt.weights.formats.blobs import Blob, parsing
+from distckpt.weights.formats.safetensors import is_safetensors, read_safetensors
+from distckpt.weights.formats.torchfiles import read_pickled
 
 Files = dict[str, Path]  # by name within their folder, the main file first
 SINGLE = "."  # the name of a main file that the user named directly
 
 # Among Hugging Face's names the order is that of `from_pretrained`, so that both load the same weights.
-_MAIN_FILES = (
+WEIGHTS_FILES = (
     "model.safetensors",
     "model.safetensors.index.json",
     "pytorch_model.bin",
@@ -23,10 +23,9 @@ _MAIN_FILES = (
     "diffusion_pytorch_model.safetensors",
     "diffusion_pytorch_model.safetensors.index.json",
     "adapter_model.safetensors",
-    ".metadata",
-    "last_checkpoint",
-    "last.ckpt",
+    "adapter_model.bin",
 )
+_MAIN_FILES = (*WEIGHTS_FILES, ".metadata", "last_checkpoint", "last.ckpt")
 _IMPOSTORS = {
     b"version https://git-lfs": "a Git LFS pointer. Run `git lfs pull` to get the file itself",
     b"<": "an HTML or XML page, probably a server's error or login page. Check the address and download it again",

@@ -13,10 +13,10 @@ from urllib.parse import quote, urljoin
 from distckpt.errors import CheckpointError, CheckpointNotFoundError
 from distckpt.run.catalog import Location, is_checkpoint
 from distckpt.storage import redact
-from distckpt.weights import formats
-from distckpt.weights.checksums import Checksum
-from distckpt.weights.downloads import cached, copy, download
-from distckpt.weights.formats import Files
+from distckpt.weights.fetch.checksums import Checksum
+from distckpt.weights.fetch.downloads import cached, copy, download
+from distckpt.weights.formats.files import SINGLE, Files, files_beside, files_in
+from distckpt.weights.formats.training import is_training_folder, training_files
 
 Fetch = TypeVar("Fetch", bound=Callable[[str], Location | bytes])
 Found = Files | str  # a string is a distckpt checkpoint, which is read where it lies
@@ -29,6 +29,7 @@ _MOST_ALIASES = 16
 class _Request:
     source: str
     checksum: str | None
+    whole_run: bool
     aliases: int = 0
 
 
@@ -62,13 +63,16 @@ def is_fetched(source: Location) -> bool:
     return isinstance(source, str) and source.startswith(tuple(_SCHEMES)) and not source.startswith("file://")
 
 
-def locate(source: Location, checksum: str | None = None) -> Found:
-    """Fetch what is not here yet. The checksum only decides whether a download is kept."""
+def locate(source: Location, checksum: str | None = None, *, whole_run: bool = False) -> Found:
+    """Fetch what is not here yet. The checksum only decides whether a download is kept.
+
+    With `whole_run`, a folder that has an optimizer's file and the like beside the weights gives those too.
+    """
     if not isinstance(source, (str, os.PathLike)) or not os.fspath(source):
         raise CheckpointError(f"The source must be a path or a URL, not {source!r:.100}.")
     Checksum.expected(checksum)
     try:
-        return _follow(_Request("", checksum), source)
+        return _follow(_Request("", checksum, whole_run), source)
     except CheckpointError:
         raise
     except Exception as error:  # each store's client has errors of its own
@@ -79,9 +83,9 @@ def locate(source: Location, checksum: str | None = None) -> Found:
 def _follow(request: _Request, answer: Location | bytes) -> Found:
     if isinstance(answer, bytes):
         key, label = hashlib.sha256(answer).hexdigest(), redact(request.source)
-        return {formats.SINGLE: cached(key, label, request.checksum, lambda file: file.write(answer))}
+        return {SINGLE: cached(key, label, request.checksum, lambda file: file.write(answer))}
     if is_local(answer):
-        return _local(Path(answer).expanduser().absolute())
+        return _local(request, answer)
     if request.aliases > _MOST_ALIASES:
         raise CheckpointError(f"The names that lead to {redact(answer)} go round in a circle.")
     request = replace(request, source=str(answer), aliases=request.aliases + 1)
@@ -89,19 +93,25 @@ def _follow(request: _Request, answer: Location | bytes) -> Found:
     return _SCHEMES[prefix](request) if prefix else _fsspec(request)
 
 
-def _local(path: Path) -> Found:
+def _folder(request: _Request, label: object, has: Callable[[str], bool], get: Callable[[str], Path]) -> Files:
+    read = training_files if request.whole_run and is_training_folder(has) else files_in
+    return read(label, has, get)
+
+
+def _local(request: _Request, location: Location) -> Found:
+    path = Path(location).expanduser().absolute()
     if path.is_file():
-        return formats.files_beside(path, lambda name: path.parent / name)
+        return files_beside(path, lambda name: path.parent / name)
     if not path.is_dir():
         raise CheckpointNotFoundError(f"{path} does not exist, or is neither a file nor a folder.")
     if is_checkpoint(path):
         return str(path)
-    return formats.files_in(path, lambda name: (path / name).is_file(), lambda name: path / name)
+    return _folder(request, path, lambda name: (path / name).is_file(), lambda name: path / name)
 
 
 def _http(request: _Request) -> Found:
     main = download(request.source, request.checksum)
-    return formats.files_beside(main, lambda name: download(urljoin(request.source, quote(name)), None))
+    return files_beside(main, lambda name: download(urljoin(request.source, quote(name)), None))
 
 
 def _fsspec(request: _Request) -> Found:
@@ -123,11 +133,13 @@ def _fsspec(request: _Request) -> Found:
         return cached(f"{request.source} {path} {store.ukey(path)}", path, checksum, write)
 
     if store.isfile(root):
-        return formats.files_beside(get(root, request.checksum), lambda name: get(f"{posixpath.dirname(root)}/{name}"))
+        return files_beside(get(root, request.checksum), lambda name: get(f"{posixpath.dirname(root)}/{name}"))
     names = {posixpath.basename(path) for path in store.ls(root, detail=False)}  # unlike isfile, it reports failures
     if is_checkpoint(request.source):
         return request.source
-    return formats.files_in(label, names.__contains__, lambda name: get(f"{root.rstrip('/')}/{name}"))
+    return _folder(
+        request, label, lambda name: name.partition("/")[0] in names, lambda name: get(f"{root.rstrip('/')}/{name}")
+    )
 
 
 def _hub(request: _Request) -> Found:
@@ -152,8 +164,8 @@ def _hub(request: _Request) -> Found:
             return False
 
     if path and has(path):
-        return formats.files_beside(get(path), lambda name: get(posixpath.dirname(path), name))
-    return formats.files_in(request.source, lambda name: has(path, name), lambda name: get(path, name))
+        return files_beside(get(path), lambda name: get(posixpath.dirname(path), name))
+    return _folder(request, request.source, lambda name: has(path, name), lambda name: get(path, name))
 
 
 def _torchvision(request: _Request) -> Found:
@@ -169,7 +181,7 @@ def _torchvision(request: _Request) -> Found:
 
 
 _SCHEMES: dict[str, Callable[[_Request], Found]] = {
-    "file://": lambda request: _local(Path(request.source.removeprefix("file://")).expanduser().absolute()),
+    "file://": lambda request: _local(request, request.source.removeprefix("file://")),
     "hf://": _hub,
     "http://": _http,
     "https://": _http,

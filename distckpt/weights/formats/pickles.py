@@ -16,8 +16,8 @@ import numpy as np
 import torch
 
 from distckpt.state.lazy import LazyTensor
-from distckpt.weights import limits
-from distckpt.weights.blobs import Blob, ComputedTensor, StoredTensor
+from distckpt.weights.formats import limits
+from distckpt.weights.formats.blobs import Blob, ComputedTensor, StoredTensor
 
 DTYPES = {f"torch.{name}": value for name, value in vars(torch).items() if isinstance(value, torch.dtype)}
 _STORAGES = {

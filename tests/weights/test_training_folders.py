@@ -1,0 +1,105 @@
+"""`manager.load` from the folders of the Trainer, accelerate and torchtitan, and under other names."""
+
+import shutil
+
+import pytest
+import torch
+import torch.distributed.checkpoint as dcp
+from torch.distributed.checkpoint.state_dict import StateDictOptions, get_optimizer_state_dict
+
+from distckpt import CorruptCheckpointError, StateMismatchError, load_weights
+from tests.support.ranks import run_ranks
+from tests.weights.models import assert_same, net, sharded, take_over, train
+from tests.weights.test_libraries import LORA, build
+
+pytestmark = pytest.mark.filterwarnings("ignore")
+
+
+def run(seed, wrap=lambda model: model):
+    model = wrap(net(seed))
+    groups = [{"params": model.backbone.parameters()}, {"params": model.head.parameters(), "weight_decay": 0.5}]
+    optimizer = torch.optim.AdamW(groups, lr=0.1)
+    return {"model": model, "optimizer": optimizer, "scheduler": schedule(optimizer)}
+
+
+def schedule(optimizer):
+    return torch.optim.lr_scheduler.LambdaLR(optimizer, lambda step: 1 / (1 + step))
+
+
+class Models:
+    """Stands for a framework's wrapper of a rank's models."""
+
+    def __init__(self, model):
+        self.state_dict, self.load_state_dict = model.state_dict, model.load_state_dict
+
+
+def from_torchtitan(rank, folder):
+    old = run(0, sharded)
+    train(old, range(3))
+    flat = StateDictOptions(flatten_optimizer_state_dict=True)
+    others = {
+        "optimizer": get_optimizer_state_dict(old["model"], old["optimizer"], options=flat),
+        "lr_scheduler": {"last_epoch": old["scheduler"].last_epoch},
+        "train_state": {"step": 3, "ntokens_seen": 24},
+        "dataloader": {f"dp_rank_{rank}": b"position"},
+    }
+    dcp.save(old["model"].state_dict() | others, checkpoint_id=folder)
+
+    load_weights(model := net(1), folder)
+    assert_same(model, old["model"])
+    model = sharded(net(1))
+    assert take_over({"model": Models(model)}, folder) == 3
+    assert_same(model, old["model"])
+    new, counters = run(1, sharded), {"ntokens_seen": 0}
+    assert take_over(new | {"counters": counters}, folder) == 3
+    assert (counters, new["scheduler"].get_last_lr()) == ({"ntokens_seen": 24}, old["scheduler"].get_last_lr())
+    assert train(new, range(3, 7)) == train(old, range(3, 7))
+
+    one_group = torch.optim.AdamW((model := net(1)).parameters())
+    with pytest.raises(StateMismatchError, match="other settings"):
+        take_over({"model": model, "optimizer": one_group}, folder)
+
+
+def test_torchtitans_layout_continues_bit_for_bit(tmp_path):
+    run_ranks(2, from_torchtitan, tmp_path / "step-3")
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("kind", ["MixtralForCausalLM", "lora"])
+def test_a_trainers_checkpoint_continues_as_the_trainer_did(tmp_path, kind):
+    import peft
+    import transformers
+
+    class Trainer(transformers.Trainer):
+        def compute_loss(self, model, inputs, **_):
+            return model(**inputs).loss
+
+    def start(seed):
+        torch.manual_seed(seed)
+        if kind == "lora":
+            model = peft.get_peft_model(build("GPT2LMHeadModel", 1), peft.LoraConfig(**LORA, task_type="CAUSAL_LM"))
+        else:
+            model = build(kind, seed, attention_dropout=0.5)
+        optimizer = torch.optim.AdamW([p for p in model.parameters() if p.requires_grad], lr=0.01)
+        return {"model": model, "optimizer": optimizer, "scheduler": schedule(optimizer)}
+
+    old, new, ids = start(1), start(2), torch.arange(1, 8)
+    quiet = {"report_to": [], "use_cpu": True, "disable_tqdm": True}
+    arguments = transformers.TrainingArguments(
+        tmp_path, max_steps=4, save_steps=2, per_device_train_batch_size=1, max_grad_norm=0, **quiet
+    )
+    data = [{"input_ids": ids, "labels": ids}] * 8
+    optimizers = old["optimizer"], old["scheduler"]
+    Trainer(old["model"], arguments, train_dataset=data, optimizers=optimizers).train()
+
+    assert take_over(new, tmp_path / "checkpoint-2") == 2
+    for _ in range(2):
+        new["optimizer"].zero_grad()
+        new["model"].train()(input_ids=ids[None], labels=ids[None]).loss.backward()
+        new["optimizer"].step()
+        new["scheduler"].step()
+    assert_same(new["model"], old["model"])
+
+    shutil.copytree(tmp_path / "checkpoint-2", tmp_path / "torn", ignore=lambda *_: ["trainer_state.json"])
+    with pytest.raises(CorruptCheckpointError, match="stopped while saving"):
+        take_over(new, tmp_path / "torn")
