@@ -1,5 +1,6 @@
 """Find the weights among a file's contents."""
 
+from collections import OrderedDict
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
@@ -78,6 +79,15 @@ def candidates(tree: Any) -> list[Keys]:
     found = {keys: names for keys, node in walk(tree) if (names := _weight_names(node)) and not is_flat_optimizer(node)}
     parents = {keys[:depth] for keys in found for depth in range(len(keys))}
     return [keys for keys, names in found.items() if keys not in parents or any("." in name for name in names)]
+
+
+def merged_chunks(node: Any) -> dict[str, Any] | None:
+    """The one state dict that a list of modules' state dicts makes, if no name is in two of them."""
+    if not isinstance(node, list) or not node or not all(hasattr(chunk, "_metadata") for chunk in node):
+        return None
+    merged = OrderedDict(item for chunk in node for item in chunk.items())
+    vars(merged)["_metadata"] = {path: record for chunk in node for path, record in chunk._metadata.items()}
+    return merged if len(merged) == sum(map(len, node)) else None
 
 
 def is_flat_optimizer(node: Any) -> bool:

@@ -133,11 +133,12 @@ class _WeightLoad:
 
     def _approve(self, match: WeightMatch) -> LoadReport:
         """The final report. A frozen parameter that has other values than when it was left out counts as missing."""
+        keys = {name: name for name in match.frozen}
         gathered = self._group.all_gather(
-            "fingerprints", lambda: [_FrozenShares(frozen.shares(None, match.view, match.frozen, ""))]
+            "fingerprints", lambda: [_FrozenShares(frozen.shares(None, match.view, keys))]
         )
         here = frozen.totals(frozen.Share(*share) for each in gathered.distinct(_FrozenShares) for share in each.shares)
-        different = [name for name, saved in match.frozen.items() if here[f"/{name}"] != saved]
+        different = [name for name, saved in match.frozen.items() if here[name] != saved]
         report = replace(match.report, missing=[*match.report.missing, *different])
 
         def judge() -> None:

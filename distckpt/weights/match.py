@@ -9,6 +9,7 @@ import torch
 from torch import nn
 
 from distckpt.errors import InvalidArgumentError, StateMismatchError
+from distckpt.state import meta_device
 from distckpt.state.lazy import LazyTensor
 from distckpt.state.modules import ModuleView
 from distckpt.state.tensors import box_of, is_dtensor
@@ -122,7 +123,7 @@ def _has_values(view: ModuleView, name: str) -> bool:
 
 def _check(view: ModuleView, name: str, value: Any, label: str) -> None:
     if getattr(live := view.state.get(name), "is_meta", False):
-        raise InvalidArgumentError(f"{name} is on the meta device. Call model.to_empty(device=...) first.")
+        raise InvalidArgumentError(f"{name} is on the meta device. First {meta_device.advice(view)}.")
     needs_tensor = (isinstance(live, torch.Tensor) or name not in view.state) and not name.endswith("_extra_state")
     if needs_tensor and not isinstance(value, (LazyTensor, torch.Tensor)):
         raise StateMismatchError(f"{name} in {label} is a {type(value).__name__}, not a tensor.")

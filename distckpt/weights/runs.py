@@ -14,14 +14,15 @@ import torch
 from distckpt.comm import Cluster, Group
 from distckpt.errors import CheckpointNotFoundError
 from distckpt.format.manifest import ITEM_SIZES, Manifest
+from distckpt.format.trees import Node, nodes_in, tag_of
 from distckpt.restore.choose import Step
-from distckpt.restore.load import fill, read_value
+from distckpt.restore.fill import fill
+from distckpt.restore.load import read_value
 from distckpt.restore.read import Shards
 from distckpt.restore.resume import find
 from distckpt.run.catalog import is_checkpoint
 from distckpt.run.disks import Disks
-from distckpt.state.decode import decode, nodes_in, tag_of
-from distckpt.state.encode import Node
+from distckpt.state.decode import decode
 from distckpt.state.generators import RNG
 from distckpt.state.lazy import LazyTensor
 from distckpt.state.targets import Targets

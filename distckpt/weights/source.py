@@ -1,6 +1,7 @@
 """An opened checkpoint of any format, and one set of weights out of it."""
 
 import copy
+import re
 from collections import deque
 from collections.abc import Callable, Collection, Iterator, Mapping
 from dataclasses import dataclass, field, replace
@@ -77,6 +78,19 @@ class Source:
 
     def weights(self, entry: entries.Entry = None) -> Weights:
         """Under the file's own names, less what its kind of file is known to carry in vain."""
+        return (self._with_chunks_merged() if entry is None and self.format == "distckpt" else self)._weights(entry)
+
+    def _with_chunks_merged(self) -> "Source":
+        """An entry that lists the chunks of a pipeline's model, which have no name in common, is one state dict."""
+        tree, frozen = dict(self.tree), dict(self.frozen)
+        for name, chunks in self.tree.items():
+            if (merged := entries.merged_chunks(chunks)) is not None:
+                tree[name] = merged
+                in_chunk = re.compile(rf"(?<=^{re.escape(name)}/)\d+/")
+                frozen = {in_chunk.sub("", path): mark for path, mark in frozen.items()}
+        return replace(self, tree=tree, frozen=frozen)
+
+    def _weights(self, entry: entries.Entry) -> Weights:
         with parsing(self.label):
             keys = entries.choose(self.tree, entry, self.label)
             weights = Weights.of(entries.descend(self.tree, keys))

@@ -170,6 +170,15 @@ def test_a_trainable_checkpoint_is_complete_on_the_base_that_it_was_trained_on(t
     run_ranks(2, from_a_trainable, tmp_path)
 
 
+def test_a_list_of_pipeline_chunks_is_one_model(tmp_path):
+    source = tuned(1, 2)
+    chunks = [Trainable(nn.ModuleDict({name: child})) for name, child in source.named_children()]
+    with distckpt.CheckpointManager(tmp_path, {"stages": chunks}) as manager:
+        manager.save(1)
+    load_weights(model := tuned(1, 3), tmp_path)
+    assert_same(model, source)
+
+
 def from_different_runs(rank, root):
     groups = [torch.distributed.new_group([number]) for number in range(2)]
     save_steps(root / str(rank), [rank + 1], process_group=groups[rank])
