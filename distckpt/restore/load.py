@@ -137,7 +137,9 @@ class StateLoader:
             yield _Entries(list(self._state), live.has_optimizer())
 
         def finish() -> Iterator[object]:
-            yield from map(_Spoiled, _take_steps(steps, plan))
+            if spoiled := _take_steps(steps, plan):
+                # A dict may have been given the same tensors, if they were tied when they were saved.
+                yield from map(_Spoiled, [*spoiled, *(name for name in loaded if not live.objects.get(name))])
             for name in (name for name in loaded if name in look.trees):
                 for warning in compare_configs(look.trees[name], trees[name], name):
                     plan.warn(warning)

@@ -32,6 +32,14 @@ def groups_of(obj: object) -> list[dict[str, Any]]:
     return []
 
 
+def optimizer_in(obj: object) -> Any:
+    """`obj` if it acts as an optimizer, or else the only optimizer among its attributes, or None."""
+    if groups_of(obj):
+        return obj
+    found = [value for value in getattr(obj, "__dict__", {}).values() if isinstance(value, torch.optim.Optimizer)]
+    return found[0] if len(found) == 1 else None
+
+
 def has_torch_shape(optimizer: object, state: Any) -> bool:
     """Whether `state` lists the optimizer's parameters by position, as `Optimizer.state_dict` does."""
     if type(state) is not dict or not isinstance(state.get("state"), dict):
@@ -51,7 +59,7 @@ class OptimizerView:
 
     def __init__(self, optimizer: Any, name_of: NameOf) -> None:
         self.optimizer = self.inner = optimizer  # `inner` holds the state
-        if internals.ZERO in internals.lineage(type(optimizer)):
+        if self.is_plain and internals.ZERO in internals.lineage(type(optimizer)):
             if internals.steps_inside_ddp(optimizer):
                 raise UnsupportedValueError("ZeroRedundancyOptimizer with overlap_with_ddp=True is not supported")
             self.inner = optimizer.optim
@@ -115,9 +123,11 @@ class StateDictView(OptimizerView):
 
     is_plain = False
 
-    def __init__(self, optimizer: Any, name_of: NameOf, state_dict: dict[str, Any] | None) -> None:
-        """`state_dict` is None if the optimizer cannot give one yet."""
+    def __init__(self, owner: Any, name_of: NameOf, state_dict: dict[str, Any] | None) -> None:
+        """`owner` has the two methods, and is the optimizer or holds it. `state_dict` is None if it has none yet."""
+        optimizer = optimizer_in(owner)
         super().__init__(optimizer, name_of)
+        self._owner = owner
         parameters = [parameter for group in optimizer.param_groups for parameter in group["params"]]
         positions = list(range(len(parameters)))
         self._state: dict[Any, Any] = {}
@@ -143,7 +153,7 @@ class StateDictView(OptimizerView):
             for index, (group, live) in enumerate(zip(self.groups, self.optimizer.param_groups, strict=True))
         ]
         by_position = {self._positions.get(id(key), key): value for key, value in state.items()}
-        self.optimizer.load_state_dict({"state": by_position, "param_groups": groups, **extra})
+        self._owner.load_state_dict({"state": by_position, "param_groups": groups, **extra})
 
 
 def settings_of(group: Mapping[str, Any]) -> dict[str, Any]:

@@ -36,3 +36,16 @@ def whole(value):
 def problems(error):
     """The lines of a StateMismatchError between its first and its advice."""
     return [line.strip() for line in str(error.value).splitlines()[1:-1]]
+
+
+class Wrapper:
+    """Holds a model as torchtitan does: it is no module, and has only the two methods."""
+
+    def __init__(self, model, strict=False):
+        self.model, self.strict = model, strict
+
+    def state_dict(self):
+        return self.model.state_dict()
+
+    def load_state_dict(self, state):
+        self.model.load_state_dict(state, strict=self.strict)

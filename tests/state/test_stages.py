@@ -1,0 +1,122 @@
+"""Pipeline stages that are cut anew, however their layers and optimizers are held."""
+
+import pytest
+import torch
+from torch import nn
+
+import distckpt
+from tests.state.common import Wrapper, read, resume, save
+from tests.support.faults import warnings_logged
+from tests.support.ranks import run_ranks
+from tests.support.training import assert_same, tiny_model
+
+
+class OwnStateDict(torch.optim.Adam):
+    def state_dict(self):
+        return super().state_dict() | {"calls": getattr(self, "calls", None)}
+
+    def load_state_dict(self, state):
+        self.calls = state.pop("calls")
+        super().load_state_dict(state)
+
+
+class ByNumber(Wrapper):
+    def state_dict(self):
+        return {int(name): layer.state_dict() for name, layer in self.model.items()}
+
+    def load_state_dict(self, state):
+        for number, layer in state.items():
+            self.model[str(number)].load_state_dict(layer)
+
+
+def stage(names, seed):
+    layers = {}
+    for name in names:
+        torch.manual_seed(10 * seed + int(name))
+        layers[name] = nn.Linear(2, 2)
+    return nn.ModuleDict(layers)
+
+
+def held(kind, chunks, seed):
+    """The state of a rank with these chunks, its layers, and its optimizers."""
+    parts = [stage(names, seed) for names in (chunks.split() if "parts" in kind else [chunks.replace(" ", "")])]
+    if kind == "parts with optimizers":
+        optimizers = [torch.optim.Adam(part.parameters()) for part in parts]
+        return {"model": parts, "optimizer": optimizers}, parts, optimizers
+    optimizer = (OwnStateDict if kind == "own state_dict" else torch.optim.Adam)(nn.ModuleList(parts).parameters())
+    entries = {"wrapper": Wrapper(parts[0], strict=True), "by number": ByNumber(parts[0]), "parts": parts}
+    return {"model": entries.get(kind, parts[0]), "optimizer": optimizer}, parts, [optimizer]
+
+
+def step(parts, optimizers):
+    for layer in (layer for part in parts for layer in part.values()):
+        layer(torch.ones(2)).square().sum().backward()
+    for optimizer in optimizers:
+        optimizer.step()
+        optimizer.zero_grad()
+
+
+def weights(parts):
+    return {name: value for part in parts for name, value in part.state_dict().items()}
+
+
+KINDS = ["wrapper", "by number", "own state_dict", "parts", "parts with optimizers"]
+
+
+def saving(rank, root, cut):
+    for kind in KINDS:
+        state, parts, optimizers = held(kind, cut[rank], 0)
+        optimizers[0].calls = 7
+        step(parts, optimizers)
+        save(root / kind, state)
+
+
+def continuing(rank, root, cuts):
+    for kind, cut in ((kind, cut) for kind in KINDS for cut in cuts):
+        _, expected, optimizers = held(kind, cut[rank], 0)
+        step(expected, optimizers)
+        step(expected, optimizers)
+        state, parts, optimizers = held(kind, cut[rank], 1)
+        with warnings_logged() as warnings:
+            resume(root / kind, state)
+        step(parts, optimizers)
+        assert_same(weights(parts), weights(expected), f"{kind} as {cut}")
+        assert warnings == [] and getattr(optimizers[0], "calls", 7) == 7, kind
+
+
+def test_each_layer_gets_its_weights_and_moments_from_whichever_rank_saved_them(tmp_path):
+    run_ranks(2, saving, tmp_path, ["0 1", "2 3"])
+    run_ranks(2, continuing, tmp_path, [["0 1", "2 3"], ["01 2", "3"], ["3", "0 1 2"]])
+    run_ranks(3, continuing, tmp_path, [["0", "2 1", "3"]])
+    continuing(0, tmp_path, [["0123"]])
+    assert [list(part)[::2] for part in read(tmp_path / "parts", "model")] == [
+        ["0.weight", "2.weight"],
+        ["1.weight", "3.weight"],
+    ]
+    assert read(tmp_path / "own state_dict", "optimizer")["calls"] == 7
+
+
+@pytest.mark.parametrize("wrap", [lambda part: part, distckpt.Trainable])
+def test_parts_and_the_whole_model_load_into_each_other(tmp_path, wrap):
+    def make(chunks, seed):
+        parts = [stage(names, seed) for names in chunks]
+        for part in (part for part in parts if "1" in part):
+            part["1"] = stage("1", 0)["1"].requires_grad_(False)
+        return parts
+
+    save(tmp_path / "parts", {"model": [wrap(part) for part in make(["0", "12"], 0)]})
+    resume(tmp_path / "parts", {"model": (model := wrap((whole := make(["012"], 1))[0]))})
+    save(tmp_path / "whole", {"model": model})
+    parts = make(["01", "2"], 2)
+    resume(tmp_path / "whole", {"model": [wrap(part) for part in parts]})
+    assert_same((weights(whole), weights(parts)), (weights(make(["012"], 0)),) * 2)
+    with pytest.raises(distckpt.StateMismatchError, match=r"model/2\.weight is in the checkpoint, but not here"):
+        resume(tmp_path / "parts", {"model": make(["0", "1"], 1)})
+
+
+def test_an_ensemble_goes_by_position(tmp_path):
+    save(tmp_path, {"members": [tiny_model(1), tiny_model(2)]})
+    resume(tmp_path, {"members": (members := [tiny_model(3), tiny_model(4)])})
+    assert_same([each.state_dict() for each in members], [tiny_model(seed).state_dict() for seed in (1, 2)])
+    with pytest.raises(distckpt.StateMismatchError, match="has 1 items here and 2 in the checkpoint"):
+        resume(tmp_path, {"members": members[:1]})
