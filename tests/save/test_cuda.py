@@ -2,6 +2,8 @@
 
 import os
 import signal
+import threading
+import time
 
 import pytest
 import torch
@@ -13,11 +15,12 @@ from torch.distributed.tensor import DTensor
 
 from distckpt import CheckpointManager, open_checkpoint
 from tests.support.cuda import counted, needs_stand_in, run_on_cuda, try_on_cuda
+from tests.support.overlap import slow_background_copy
 from tests.support.training import assert_same
 
 
 def keep_busy():
-    torch.cuda._sleep(100_000_000)  # cycles
+    torch.cuda._sleep(300_000_000)  # cycles
 
 
 def conv_state(fused):
@@ -36,10 +39,11 @@ def conv_step(state):
 def continue_training(rank, folder, overlap, fused):
     torch.backends.cudnn.deterministic = True
     expected = conv_state(fused)
-    with CheckpointManager(folder, expected, overlap=overlap) as manager:
+    with slow_background_copy(lambda: time.sleep(0.2)), CheckpointManager(folder, expected, overlap=overlap) as manager:
         conv_step(expected)
         manager.save(1)
         conv_step(expected)
+        torch.cuda.synchronize()
     found = conv_state(fused)
     with CheckpointManager(folder, found) as manager:
         assert manager.resume() == 1
@@ -168,12 +172,17 @@ def save_with_overlap(rank, folder):
         manager.save(1, blocking=True)
         keep_busy()
         state["count"] += 1
-        manager.save(2)
-        state["count"] += 1
+        go = threading.Event()
+        with slow_background_copy(go.wait):  # on the stand-in, that thread's wait would run the kernels
+            manager.save(2)
+            waited = torch.cuda.current_stream().query()
+            state["count"] += 1
+            go.set()
         torch.cuda.synchronize()
+    assert not waited
 
 
-def test_an_overlapped_save_sees_the_kernels_before_it_and_none_after(tmp_path):
+def test_an_overlapped_save_waits_for_no_kernel_and_still_sees_them_all(tmp_path):
     run_on_cuda(1, save_with_overlap, tmp_path)
     assert open_checkpoint(tmp_path).read("count").eq(1).all()
 

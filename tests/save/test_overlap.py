@@ -3,7 +3,6 @@
 import ctypes
 import threading
 import time
-from contextlib import contextmanager
 
 import pytest
 import torch
@@ -12,26 +11,9 @@ from torch.distributed.optim import ZeroRedundancyOptimizer
 from torch.nn.parallel import DistributedDataParallel
 
 from distckpt import CheckpointError, CheckpointManager, list_checkpoints, open_checkpoint
-from distckpt.save import stage
+from tests.support.overlap import slow_background_copy
 from tests.support.ranks import run_ranks
 from tests.support.training import assert_same, contents, tiny_model, tiny_state, train_step
-
-
-@contextmanager
-def slow_background_copy(wait):
-    """Holds up every copy that is not on the training thread, as a large state would."""
-    copy, trainer = stage._copy, threading.current_thread()
-
-    def slow(*arguments):
-        if threading.current_thread() is not trainer:
-            wait()
-        copy(*arguments)
-
-    stage._copy = slow
-    try:
-        yield
-    finally:
-        stage._copy = copy
 
 
 def build(layout):
