@@ -160,6 +160,8 @@ class _LaterReader:
 
 
 class _RunTensor(LazyTensor):
+    """A tensor of a run. Unless the ranks have prefetched it together, `read` goes to the files alone."""
+
     def __init__(self, manifest: Manifest, node: Node, later: _LaterReader) -> None:
         record = manifest.tensors[manifest.find(node[1], None)[0]]
         self.shape, self.dtype = record.shape, DTYPES[record.dtype]

@@ -64,6 +64,30 @@ def test_torchtitans_layout_continues_bit_for_bit(tmp_path):
     run_ranks(2, from_torchtitan, tmp_path / "step-3")
 
 
+def from_sharded_parts(rank, folder):
+    """As the Trainer and accelerate save under FSDP2."""
+    old = run(0, sharded)
+    train(old, range(3))
+    dcp.save({"model": old["model"].state_dict()}, checkpoint_id=folder / "pytorch_model_fsdp_0")
+    moments = get_optimizer_state_dict(old["model"], old["optimizer"])
+    dcp.save({"optimizer": moments}, checkpoint_id=folder / "optimizer_0")
+    torch.manual_seed(rank)
+    torch.save({"cpu": torch.get_rng_state()}, folder / f"rng_state_{rank}.pth")
+    expected = torch.rand(3)
+    if rank == 0:
+        torch.save(old["scheduler"].state_dict(), folder / "scheduler.pt")
+        (folder / "trainer_state.json").write_text('{"epoch": 1.0, "global_step": 3}')
+    torch.distributed.barrier()
+    new = run(1, sharded)
+    assert take_over(new, folder) == 3
+    assert torch.equal(torch.rand(3), expected)
+    assert train(new, range(3, 7)) == train(old, range(3, 7))
+
+
+def test_a_folder_whose_parts_are_dcp_folders_continues_bit_for_bit(tmp_path):
+    run_ranks(2, from_sharded_parts, tmp_path / "checkpoint-3")
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize("kind", ["MixtralForCausalLM", "lora"])
 def test_a_trainers_checkpoint_continues_as_the_trainer_did(tmp_path, kind):

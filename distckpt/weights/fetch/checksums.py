@@ -13,6 +13,8 @@ _IN_NAME = re.compile(r".*-(?=[0-9]*[a-f])([0-9a-f]{8,64})\.[a-z.]+")
 
 @dataclass(frozen=True)
 class Checksum:
+    """The digest that a file should have, and what to say if it has another."""
+
     algorithm: str
     start: str  # of the hexadecimal digest
     advice: str

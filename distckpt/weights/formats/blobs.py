@@ -88,6 +88,8 @@ class Blob:
 
 
 class _Window(io.RawIOBase):
+    """A blob as a file."""
+
     def __init__(self, blob: Blob) -> None:
         self._blob, self._position = blob, 0
 
@@ -170,6 +172,8 @@ def _bytes_of(tensor: torch.Tensor) -> memoryview:
 
 
 class ComputedTensor(LazyTensor):
+    """A lazy tensor that a function makes, anew at each read."""
+
     def __init__(self, shape: Sequence[int], dtype: torch.dtype, compute: Callable[[], torch.Tensor]) -> None:
         self.shape, self.dtype, self._compute = tuple(shape), dtype, compute
 

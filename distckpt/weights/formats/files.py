@@ -25,7 +25,8 @@ WEIGHTS_FILES = (
     "adapter_model.safetensors",
     "adapter_model.bin",
 )
-_MAIN_FILES = (*WEIGHTS_FILES, ".metadata", "last_checkpoint", "last.ckpt")
+RUN_FILES = (".metadata", "last_checkpoint", "last.ckpt")
+_MAIN_FILES = (*WEIGHTS_FILES, *RUN_FILES)
 _IMPOSTORS = {
     b"version https://git-lfs": "a Git LFS pointer. Run `git lfs pull` to get the file itself",
     b"<": "an HTML or XML page, probably a server's error or login page. Check the address and download it again",

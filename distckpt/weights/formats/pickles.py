@@ -48,6 +48,8 @@ class StorageName:
 
 
 class _Record:
+    """Stands for an object while a pickle is parsed. It notes its arguments, items and state, and does nothing."""
+
     name = "an object of a nested class"
     args: tuple[Any, ...]
     pairs: list[tuple[Any, Any]]

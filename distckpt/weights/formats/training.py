@@ -10,7 +10,7 @@ from typing import Any
 
 from distckpt.errors import CorruptCheckpointError
 from distckpt.weights.formats.blobs import Blob, parsing
-from distckpt.weights.formats.files import WEIGHTS_FILES, Files, files_beside, read_files
+from distckpt.weights.formats.files import RUN_FILES, WEIGHTS_FILES, Files, files_beside, read_files
 
 FORMAT = "training-folder"
 TRAINER_STATE = "trainer_state"
@@ -38,7 +38,8 @@ Has = Callable[[str], bool]
 
 
 def is_training_folder(has: Has) -> bool:
-    return any(map(has, _MARKS))
+    """Not if the folder says by itself which file has the whole run, as DCP's, fvcore's and Lightning's do."""
+    return any(map(has, _MARKS)) and not any(map(has, RUN_FILES))
 
 
 def generator_files(rank: int) -> list[str]:

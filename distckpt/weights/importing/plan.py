@@ -10,6 +10,7 @@ import torch
 from torch.optim.lr_scheduler import LRScheduler
 
 from distckpt.errors import StateMismatchError
+from distckpt.restore.rename import check_rename
 from distckpt.state.generators import RNG
 from distckpt.state.lazy import LazyTensor
 from distckpt.state.live import Live, classify
@@ -39,6 +40,7 @@ class ImportPlan:
         rank: int,
         world: int,
     ) -> None:
+        check_rename(state, rename)
         self._live, self._source, self._rename, self._world = Live(state), source, rename, world
         with parsing(source.label):
             self._layout = Layout(source.tree, source.format)
