@@ -162,7 +162,7 @@ def _tensor_options(fields: list[Node]) -> bool:
     if not fields:
         return True
     options = fields[0]
-    return len(fields) == 1 and type(options) is dict and _optional(_tagged("tuple", _count))(options.get("strides"))
+    return len(fields) == 1 and type(options) is dict and _optional(_counts)(options.get("strides"))
 
 
 def _bytes(node: Node) -> bool:
@@ -172,6 +172,13 @@ def _bytes(node: Node) -> bool:
 def _parameter_entry(node: Node) -> bool:
     """Its position, its group's label and its dimensions."""
     return tag_of(node) == "tuple" and Form((_count, _text), _each(_count)).fits(node[1:])
+
+
+def _outer(node: Node) -> bool:
+    """What a tensor subclass says of itself."""
+    if not _record(name=_text, dtype=_among(ITEM_SIZES), shape=_counts, strides=_counts)(node):
+        return False
+    return "sizes" not in node or bool(_record(offsets=_counts, sizes=_counts)(node))
 
 
 def _optimizer(node: Node) -> bool:
@@ -184,6 +191,7 @@ def _optimizer(node: Node) -> bool:
 _text, _flag = _of(str), _of(bool)
 _base64 = _matching("[A-Za-z0-9+/]*={0,2}")
 _mapping, _real = _of(dict, "dict"), _of(float, "float")
+_counts = _tagged("tuple", _count)
 _stored = _tagged("tensor", _anything)
 _any_tensor = _of("tensor", "meta", "sparse", "quantized", "nested", "mkldnn", "parameter", "variable", "subclass")
 _numpy_dtype = _of(str, "list")
@@ -213,7 +221,7 @@ FORMS: dict[str, Form] = {
     **dict.fromkeys(("PosixPath", "PurePosixPath", "PureWindowsPath"), Form((_text,))),
     **{tag: Form((_among(names),)) for tag, names in TORCH_NAMES.items()},
     "device": Form((_matching(r"\w+(:[0-9]+)?"),)),
-    "ndarray": Form((_numpy_dtype, _tagged("tuple", _count), _flag, _stored)),
+    "ndarray": Form((_numpy_dtype, _counts, _flag, _stored)),
     "scalar": Form((_numpy_dtype, _of("bytes"))),
     **dict.fromkeys(("parameter", "variable"), Form((_any_tensor, _flag))),
     "lazy": Form(),
@@ -229,6 +237,7 @@ FORMS: dict[str, Form] = {
     "module": Form((_module,)),
     "optimizer": Form((_optimizer,)),
     "object": Form((_text, _anything, _of(dict)), version=2),
+    "subclass": Form((_text, _by_name(_any_tensor), _anything, _outer), version=2),
 }
 
 

@@ -13,6 +13,7 @@ from distckpt.state.generators import RNG
 from distckpt.state.live import Live
 from distckpt.state.mentions import MAX_DEPTH, too_deep
 from distckpt.state.nodes import OBJECT_TAGS
+from distckpt.state.subclasses import is_wrapper
 from distckpt.state.tensors import is_dtensor
 
 _SYNCHRONISED, _STEPPED = 1, 2
@@ -80,7 +81,7 @@ def check_savable(live: Live) -> tuple[dict[str, Node], list[Leaf]]:
 
 def _memory(tensor: torch.Tensor) -> tuple[int, int] | None:
     if type(tensor) is not torch.Tensor and type(tensor) is not torch.nn.Parameter:
-        if not is_dtensor(tensor):
+        if not is_dtensor(tensor) or is_wrapper(tensor):
             return None
         tensor = internals.local_of(tensor)
     return (tensor.data_ptr(), tensor.nbytes) if tensor.layout is torch.strided else None
@@ -109,13 +110,13 @@ class Walk(Encoder):
         self.live = live
         self.dry_run = dry_run
         self.frozen: list[frozen.Share] = []
-        self._in_state_dict = False
+        self.in_state_dict = False
 
     def item(self, obj: Any, path: str, depth: int) -> Node:
         kind, obj = classify(obj)
         if depth and type(obj) in CODECS:
             return self.value(obj, path, depth)
-        if not self._in_state_dict or kind not in OBJECT_TAGS:
+        if not self.in_state_dict or kind not in OBJECT_TAGS:
             return ADAPTERS[kind].encode(self, obj, path, depth)
         if depth >= MAX_DEPTH:
             raise too_deep(path)
@@ -123,7 +124,7 @@ class Walk(Encoder):
 
     def state_dict(self, state: Any, path: str, depth: int) -> Node:
         """What a stateful object returned. Objects in it, as a warm-up holds the next scheduler, are marked "inner"."""
-        before, self._in_state_dict = self._in_state_dict, True
+        before, self.in_state_dict = self.in_state_dict, True
         node = self.item(state, path, depth + 1)
-        self._in_state_dict = before
+        self.in_state_dict = before
         return node

@@ -17,6 +17,7 @@ from distckpt.state import internals, objects
 from distckpt.state.encode import FACTORIES, MAPPINGS, NAMESPACES, PATHS, SEQUENCES, Node
 from distckpt.state.objects.plain import without_classes
 from distckpt.state.objects.registry import codec_named as codec_named
+from distckpt.state.subclass_nodes import InParts, SavedSubclass
 
 # Tags whose fields are decoded as they are even by a lazy reader; the others need the bytes of their tensors.
 _TRANSPARENT = {
@@ -45,7 +46,7 @@ def _no_tensors(node: Node) -> torch.Tensor:
 def decode(
     node: Node, fetch: Callable[[Node], torch.Tensor] = _no_tensors, lazily: Callable[[Node], Any] | None = None
 ) -> Any:
-    """`fetch` gives the tensor for a "tensor" node. `lazily` stands in for it wherever the bytes are not needed.
+    """`fetch` gives the tensor for a "tensor" or "subclass" node. `lazily` stands in for it where no bytes are needed.
 
     A lazy reader wants the weights, and must not be stopped by a class that only the training script knows. It gets
     the contents of every object.
@@ -62,6 +63,9 @@ def _decode(node: Node, fetch: Callable[[Node], torch.Tensor], lazily: Callable[
     tag = node[0]
     if tag == "tensor":
         return (lazily or fetch)(node)
+    if tag == "subclass":
+        saved = SavedSubclass.of(node)
+        return InParts(saved) if lazily and saved else fetch(node)
     if tag in SEQUENCES and is_flat(node):
         return SEQUENCES[tag](node[1:])
     if lazily and tag in ("parameter", "variable"):

@@ -17,10 +17,10 @@ import torch
 
 from distckpt.errors import UnsupportedValueError
 from distckpt.format.trees import TORCH_NAMES
-from distckpt.state import internals, objects
+from distckpt.state import internals, objects, subclasses
 from distckpt.state.mentions import MAX_DEPTH as MAX_DEPTH
 from distckpt.state.mentions import Mentions, too_deep
-from distckpt.state.objects.classes import registration_line
+from distckpt.state.objects.classes import name_of, registration_line
 from distckpt.state.objects.records import has_only_attributes
 from distckpt.state.objects.registry import CODECS as CODECS
 from distckpt.state.tensors import DTYPE_NAMES, Sharding, is_dtensor, sharding_of
@@ -81,13 +81,18 @@ class Encoder:
         node = self._container(value, path, depth, self.value)
         return self._other(value, path, depth) if node is None else node
 
-    def container(self, value: Any, path: str, depth: int, encode: Callable[[Any, str, int], Node]) -> Node:
-        """A list, a dict or the like, with `encode` applied to its items; None for anything else."""
+    def container(
+        self, value: Any, path: str, depth: int, encode: Callable[[Any, str, int], Node], *, instances: bool = False
+    ) -> Node:
+        """A list, a dict or the like, with `encode` applied to its items; None for anything else.
+
+        With `instances`, the value is one of the program's classes, and `encode` is applied to its contents.
+        """
         if depth >= MAX_DEPTH:
             raise too_deep(path)
         mentions = self._mentions_of_containers
         if (node := mentions.recall(value, path, depth)) is None:
-            node = self._container(value, path, depth, encode)
+            node = (self._instance if instances else self._container)(value, path, depth, encode)
             mentions.remember(value, node)
         return node
 
@@ -165,7 +170,9 @@ class Encoder:
         if internals.is_fsdp1_parameter(tensor):
             raise UnsupportedValueError(f"{path}: {internals.FSDP1_REFUSAL}")
         parameter = isinstance(tensor, torch.nn.Parameter)
-        if is_dtensor(tensor):
+        if subclasses.is_wrapper(tensor):
+            node = self._wrapper(tensor, path)
+        elif is_dtensor(tensor):
             node = self._sharded(tensor, path)
         elif type(plain := tensor.detach()) is torch.Tensor:
             node = self.tensor(plain, path)
@@ -185,8 +192,32 @@ class Encoder:
             raise UnsupportedValueError(
                 f"{path} is a DTensor of a {type(local).__name__} on {local.device}, {local.layout}"
             )
+        return self._part(local, dtensor.shape, sharding, path)
+
+    def _part(self, local: torch.Tensor, shape: torch.Size, sharding: Sharding, path: str) -> Node:
         options = {"dtensor": True} | ({} if local.is_cpu else {"device": local.device.type})
-        return ["tensor", self._leaf(local, dtensor.shape, sharding, path), options]
+        return ["tensor", self._leaf(local, shape, sharding, path), options]
+
+    def _wrapper(self, tensor: torch.Tensor, path: str) -> Node:
+        try:
+            cls, parts, context, own_box = subclasses.flatten(tensor)
+        except UnsupportedValueError as error:
+            raise UnsupportedValueError(f"{path}: {error}") from None
+        inner = {}
+        for key, (local, shape, sharding) in parts.items():
+            name = f"{path}/{key}"
+            inner[key] = self._part(local, torch.Size(shape), sharding, name) if sharding else self.tensor(local, name)
+        outer: dict[str, Node] = {
+            "name": path,
+            "dtype": DTYPE_NAMES[tensor.dtype],
+            "shape": ["tuple", *tensor.shape],
+            "strides": ["tuple", *tensor.stride()],
+        }
+        if is_dtensor(tensor):
+            outer["dtensor"] = True
+        if own_box:
+            outer |= {"offsets": ["tuple", *own_box.offsets], "sizes": ["tuple", *own_box.sizes]}
+        return ["subclass", name_of(cls), inner, self.value(context, f"{path}/context", 1), outer]
 
     def _in_parts(self, tensor: torch.Tensor, path: str) -> Node:
         """Kinds that safetensors lacks are stored as the dense tensors that make them up."""
@@ -236,9 +267,9 @@ class Encoder:
             data = array_bytes(value)
             stored = self.raw(value.tobytes(), path) if data is None else self.tensor(data, path)
             return ["ndarray", dtype, ["tuple", *value.shape], bool(np.isfortran(value)), stored]
-        return self.instance(value, path, depth, self.value)
+        return self._instance(value, path, depth, self.value)
 
-    def instance(self, value: Any, path: str, depth: int, encode: Callable[[Any, str, int], Node]) -> Node:
+    def _instance(self, value: Any, path: str, depth: int, encode: Callable[[Any, str, int], Node]) -> Node:
         """An instance of one of the program's classes, with `encode` applied to its contents."""
         described = objects.describe(value)
         if described is None:

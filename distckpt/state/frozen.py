@@ -5,12 +5,13 @@ from collections.abc import Collection, Iterable, Mapping
 from typing import Any, NamedTuple
 
 import torch
-from xxhash import xxh3_64_hexdigest
+from xxhash import xxh3_64_hexdigest, xxh3_64_intdigest
 
 from distckpt.state import internals
 from distckpt.state.fingerprints import fingerprints
 from distckpt.state.modules import ModuleView
 from distckpt.state.stored_fingerprints import fingerprint_shares
+from distckpt.state.subclasses import is_wrapper, plain_parts
 from distckpt.state.tensors import is_dtensor, local_part
 from distckpt.state.wrappers import Trainable
 
@@ -58,7 +59,7 @@ def measured_shares(known: dict[str, Any], keys: Mapping[str, str]) -> list[Shar
 
 class _Measure(NamedTuple):
     version: int
-    sample: int  # shows the changes that leave the version alone: through `.data`, or by a fused optimizer
+    samples: tuple[int, ...]  # show the changes that leave the version alone: through `.data`, or by a fused optimizer
     dtype: torch.dtype
     shape: torch.Size
     kind: str
@@ -69,18 +70,28 @@ class _Measure(NamedTuple):
 def _measure(known: dict[str, Any], view: ModuleView, names: Collection[str]) -> None:
     """Goes over a whole parameter only if it may have changed, so that a save's cost does not grow with the base."""
     parameters = {name: view.parameters.get(name, view.state[name]) for name in names}
-    held = [local_part(p)[0] if is_dtensor(p) else p for p in parameters.values()]
-    samples = fingerprints(held, [True] * len(held))
+    parts = {name: list(plain_parts(parameter)) for name, parameter in parameters.items()}
+    held = [tensor for each in parts.values() for _, tensor, _ in each]
+    samples = iter(fingerprints(held, [True] * len(held)))
     stale = {}
-    for (name, parameter), sample in zip(parameters.items(), samples, strict=True):
-        stamp = internals.version_of(parameter), sample, parameter.dtype, parameter.shape
+    for name, parameter in parameters.items():
+        inner = [tensor for _, tensor, _ in parts[name]] if is_wrapper(parameter) else []
+        version = sum(map(internals.version_of, (parameter, *inner)))
+        stamp = version, tuple(next(samples) for _ in parts[name]), parameter.dtype, parameter.shape
         if name not in known or known[name][: len(stamp)] != stamp:
             stale[name] = stamp
-    terms = fingerprint_shares([parameters[name] for name in stale])
-    for (name, stamp), term in zip(stale.items(), terms, strict=True):
+    blocks = [(tensor, offsets) for name in stale for _, tensor, offsets in parts[name]]
+    terms = iter(fingerprint_shares([tensor for tensor, _ in blocks], [offsets for _, offsets in blocks]))
+    for name, stamp in stale.items():
         parameter = parameters[name]
+        term = sum(next(terms) * _weight_of(part) for part, _, _ in parts[name]) % 2**64
         kind, where = f"{parameter.dtype} {tuple(parameter.shape)}", str(local_part(parameter)[1])
         known[name] = _Measure(*stamp, kind, where, term)
+
+
+def _weight_of(part: str) -> int:
+    """An odd number that keeps the inner tensors of a subclass apart. An ordinary tensor is its one nameless part."""
+    return xxh3_64_intdigest(part.encode()) | 1 if part else 1
 
 
 def _has_values(parameter: torch.Tensor) -> bool:

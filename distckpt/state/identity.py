@@ -1,14 +1,17 @@
 """Recognise a tensor by its memory, since `state_dict` gives views of parameters and not the parameters."""
 
+from typing import Any
+
 import torch
 
 from distckpt.state import internals
+from distckpt.state.subclasses import flatten, is_wrapper
 from distckpt.state.tensors import is_dtensor
 
 
 def storage_of(tensor: torch.Tensor) -> object:
     """Equal for tensors that lie in one allocation. Unlike an address, it also tells empty shards apart."""
-    local = internals.local_of(tensor) if is_dtensor(tensor) else tensor
+    local = _first_local(tensor)
     if torch.nn.parameter.is_lazy(local) or local.layout is not torch.strided:
         return id(local)
     return local.untyped_storage()
@@ -19,5 +22,12 @@ def place_of(tensor: torch.Tensor) -> object:
     storage = storage_of(tensor)
     if isinstance(storage, int):
         return storage
+    return storage, _first_local(tensor).storage_offset(), tensor.shape
+
+
+def _first_local(tensor: Any) -> torch.Tensor:
+    """A subclass that wraps other tensors has no memory of its own."""
     local = internals.local_of(tensor) if is_dtensor(tensor) else tensor
-    return storage, local.storage_offset(), tensor.shape
+    if is_wrapper(local) and (inner := list(flatten(local).inner.values())):
+        return _first_local(inner[0].local)
+    return local  # type: ignore[no-any-return]

@@ -16,7 +16,8 @@ from distckpt.state.generators import RNG, global_generators
 from distckpt.state.identity import place_of
 from distckpt.state.mentions import MAX_DEPTH, too_deep
 from distckpt.state.modules import ModuleView
-from distckpt.state.nodes import tensors_in
+from distckpt.state.nodes import live_children, tensors_in
+from distckpt.state.objects import held_by
 from distckpt.state.optimizers import OptimizerView, StateDictView, groups_of, has_torch_shape
 from distckpt.state.wrappers import Trainable
 
@@ -192,6 +193,10 @@ def _objects_in(obj: Any, path: str, depth: int, searched: set[int]) -> Iterator
         yield path, kind, obj
     elif kind == "per_rank":
         yield from _objects_in(obj.obj, path, depth, searched)
+    elif kind == "object" and id(obj) not in searched:
+        searched.add(id(obj))
+        for key, item in live_children(held_by(obj)).items():
+            yield from _objects_in(item, f"{path}/{key}", depth + 1, searched)
     elif kind in ("dict", "list") and id(obj) not in searched:
         searched.add(id(obj))
         if is_flat(obj.values() if kind == "dict" else obj):

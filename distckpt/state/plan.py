@@ -3,15 +3,21 @@
 import logging
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
+from math import prod
 from typing import Any
 
 import torch
 
+from distckpt.format.geometry import Box
 from distckpt.format.trees import Node
+from distckpt.state import subclasses
 from distckpt.state.decode import options_of
+from distckpt.state.encode import Encoder
 from distckpt.state.frozen import Share
 from distckpt.state.identity import storage_of
 from distckpt.state.nodes import dense_name
+from distckpt.state.objects.classes import same_name
+from distckpt.state.subclass_nodes import SavedSubclass
 from distckpt.state.targets import Targets
 from distckpt.state.tensors import DTYPE_NAMES, is_dtensor, local_part
 
@@ -52,7 +58,11 @@ class LoadPlan:
 
         With `lenient`, another rank's value will do. For `required`, see `Targets.into`.
         """
+        if not subclasses.is_wrapper(live):
+            node = subclasses.plain_equivalent(node)
         name = dense_name(node)
+        if name is None and isinstance(live, torch.Tensor) and (saved := SavedSubclass.of(node)):
+            return self._subclass_in_place(live, saved, path, lenient, required)
         if name is None or not is_dense_tensor(live):
             return False
         record = self.targets.record(name)
@@ -60,7 +70,57 @@ class LoadPlan:
             self.problems.append(f"{path} is on the meta device, so it has no memory to load into")
         elif record.shape != live.shape:
             self.problems.append(f"{path} has the shape {tuple(live.shape)} here and {record.shape} in the checkpoint")
-        elif not lenient and self.targets.is_ambiguous(name):
+        else:
+            self._read_into(live, name, path, lenient, required)
+        return True
+
+    def _subclass_in_place(self, live: Any, saved: SavedSubclass, path: str, lenient: bool, required: bool) -> bool:
+        """False if `live` is of the saved class but made up otherwise: the class's own `copy_` may know what to do."""
+        cls = type(local_part(live)[0])
+        if not subclasses.is_wrapper(live) or not same_name(cls, saved.class_name):
+            self.problems.append(
+                f"{path} is a {cls.__name__} here and a {saved.class_name.rpartition(':')[2]} in the checkpoint: "
+                "quantize or convert it in the same way before loading"
+            )
+        elif live.is_meta:
+            self.problems.append(f"{path} is on the meta device, so it has no memory to load into")
+        elif saved.record.shape != live.shape:
+            shapes = f"{tuple(live.shape)} here and {saved.record.shape} in the checkpoint"
+            self.problems.append(f"{path} has the shape {shapes}")
+        elif (inner := self._inner_targets(live, saved)) is None:
+            return False
+        else:
+            for name, tensor, box in inner:
+                self._read_into(tensor, name, path, lenient, required, box)
+        return True
+
+    def _inner_targets(self, live: Any, saved: SavedSubclass) -> list[tuple[str, torch.Tensor, Box | None]] | None:
+        """Each saved inner tensor with its live place and its part; None unless `live` is made up as the saved one."""
+        flat, boxes = subclasses.flatten(live), self.targets.inner_boxes(saved, subclasses.outer_box(live))
+        if flat.inner.keys() != saved.inner.keys():
+            return None
+        context = flat.context
+        if flat.own_box and not saved.own_box:
+            context = subclasses.context_for(flat.cls, context, flat.own_box.sizes, saved.record.shape)
+        if Encoder().value(context, f"{saved.record.name}/context") != saved.context:
+            return None
+        found = []
+        for key, (tensor, _, _) in flat.inner.items():
+            name = dense_name(saved.inner[key])
+            if name is None or not is_dense_tensor(tensor):
+                return None
+            if subclasses.is_flat_in(flat.cls, key) and tensor.numel() == prod(boxes[key].sizes):
+                tensor = tensor.view(boxes[key].sizes)
+            if (boxes[key].sizes, self.targets.record(name).dtype) != (tensor.shape, DTYPE_NAMES[tensor.dtype]):
+                return None
+            found.append((name, tensor, None if is_dtensor(tensor) else boxes[key]))
+        return found
+
+    def _read_into(
+        self, live: torch.Tensor, name: str, path: str, lenient: bool, required: bool, box: Box | None = None
+    ) -> None:
+        record = self.targets.record(name)
+        if not lenient and self.targets.is_ambiguous(name):
             self.problems.append(f"{path} differed between the ranks that saved it, so it needs as many ranks")
         elif (other := self.targets.claim(live, name, views=True)) != name:
             if self.targets.manifest.held_together(name, other):
@@ -68,8 +128,7 @@ class LoadPlan:
         else:
             if record.dtype != DTYPE_NAMES[live.dtype]:
                 self.warn(f"{self.entry}: converting {record.dtype} to {DTYPE_NAMES[live.dtype]}")
-            self.targets.into(name, live, required=required)
-        return True
+            self.targets.into(name, live, required=required, box=box)
 
     def can_hold(self, live: Any, node: Node) -> bool:
         """Whether `live` can take the saved tensor just as it is, and is not the place of another. Claims it if so."""
@@ -89,6 +148,10 @@ class LoadPlan:
             if name and self.can_hold(live, node) and _has_saved_strides(live, node) and not self.targets.has(name):
                 self.targets.into(name, live.detach() if live.requires_grad else live, required=required)
                 reused.append(live)
+            elif subclasses.is_wrapper(live) and (saved := SavedSubclass.of(node)) and saved.record.shape == live.shape:
+                for inner_name, tensor, box in self._inner_targets(live, saved) or ():
+                    if self.targets.claim(tensor, inner_name) == inner_name and not self.targets.has(inner_name):
+                        self.targets.into(inner_name, tensor, required=required, box=box)
         return reused
 
     def lend(self, pairs: Iterable[tuple[torch.Tensor, Node]], *, required: bool = False) -> None:
@@ -106,6 +169,7 @@ class LoadPlan:
 
 def is_dense_tensor(value: Any) -> bool:
     plain = type(value) is torch.Tensor or type(value) is torch.nn.Parameter or is_dtensor(value)
+    plain = plain and not subclasses.is_wrapper(value)
     return plain and value.layout is torch.strided and value.dtype in DTYPE_NAMES and not value.is_nested
 
 

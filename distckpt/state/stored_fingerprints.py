@@ -16,6 +16,7 @@ import numpy.typing as npt
 import torch
 
 from distckpt.background import Workers
+from distckpt.format.geometry import Shape
 from distckpt.state import tensors
 from distckpt.state.readback import Readback
 
@@ -32,15 +33,18 @@ class _PartialSum(NamedTuple):
     dim: int  # along which the device has summed
 
 
-def fingerprint_shares(values: Sequence[torch.Tensor]) -> list[int]:
-    """This rank's term of each tensor's fingerprint. It waits once for each device."""
+def fingerprint_shares(values: Sequence[torch.Tensor], offsets: Sequence[Shape] | None = None) -> list[int]:
+    """This rank's term of each tensor's fingerprint. It waits once for each device.
+
+    With `offsets`, each value is an ordinary tensor, and is the block of its whole that begins there.
+    """
     shares = [0] * len(values)
     readback = Readback()
     on_devices: list[_PartialSum] = []
     on_host: dict[int, Future[int]] = {}
     with closing(Workers("fingerprint", torch.get_num_threads())) as workers:
         for index, tensor in enumerate(values):
-            words, corner = _words_of(tensor)
+            words, corner = _words_of(*((tensor, offsets[index]) if offsets else tensors.local_part(tensor)))
             if not words.numel():
                 continue
             if tensors.is_host_memory(words):
@@ -58,9 +62,8 @@ def fingerprint_shares(values: Sequence[torch.Tensor]) -> list[int]:
     return shares
 
 
-def _words_of(tensor: torch.Tensor) -> tuple[torch.Tensor, list[int]]:
+def _words_of(local: torch.Tensor, offsets: Shape) -> tuple[torch.Tensor, list[int]]:
     """This rank's block as words, in at least one dimension, and where in the whole tensor it begins."""
-    local, offsets = tensors.local_part(tensor)
     words = tensors.as_integers(local)
     if words.itemsize > 4:
         return words.unsqueeze(-1).view(torch.int32), [*offsets, 0]

@@ -16,6 +16,10 @@ from distckpt.state import tensors
 from distckpt.state.decode import codec_named, decode, nodes_in, options_of
 from distckpt.state.encode import Node, may_overlap
 from distckpt.state.identity import storage_of
+from distckpt.state.nodes import dense_name
+from distckpt.state.objects import check_class
+from distckpt.state.subclass_nodes import SavedSubclass
+from distckpt.state.subclasses import wrapper_class
 from distckpt.state.tensors import DTYPES, is_dtensor
 
 _HUGE_PAGE = 2 << 20
@@ -53,6 +57,7 @@ class Targets:
         self.ambiguous: list[str] = []  # saved names, each of which takes the lowest rank's value
         self._room_for_gaps = _GAPS + 16 * sum(shard.data_size for shard in manifest.shards)
         self._by_name: dict[str, torch.Tensor] = {}
+        self._sharded_like: dict[int, torch.Tensor | None] = {}  # by the id of a "subclass" node
         self._claims: dict[tuple[int, int], tuple[str, torch.Tensor]] = {}
 
     def record(self, name: str) -> TensorRecord:
@@ -79,8 +84,8 @@ class Targets:
         """Whether ranks saved different values under this name, none of which is this rank's."""
         return self.manifest.differs(name) and (self.rank is None or self.rank not in self.manifest.holders(name))
 
-    def into(self, name: str, live: torch.Tensor, *, required: bool = False) -> None:
-        """Read a saved tensor into live memory.
+    def into(self, name: str, live: torch.Tensor, *, required: bool = False, box: Box | None = None) -> None:
+        """Read a saved tensor into live memory: all of it, a DTensor's part, or else the part that `box` says.
 
         `required` says that any checkpoint that fits the state overwrites this memory or discards it. Otherwise the
         target is optional: an older checkpoint may leave it as it is, so a read that fails must not have touched it.
@@ -92,19 +97,58 @@ class Targets:
             self.optional[len(self.all)] = name
         if self.is_ambiguous(name):
             self.ambiguous.append(name)
-        local, box = tensors.box_of(live)
+        local, box = (live, box) if box else tensors.box_of(live)
         self.all.append(Target(*self.manifest.find(name, self.rank), local, box))
 
     def value(self, node: Node, template: Template | None = None, rank: int | None = None) -> Callable[[], Any]:
         """Make room for the tensors of a plain value. The result builds the value once they have been read."""
         if type(node) is not list and type(node) is not dict:
             return lambda: node
+        tags = set()
         for found in nodes_in(node):
+            tags.add(found[0])
             if found[0] == "tensor" and found[1] not in self._by_name:
                 self._allocate(found, template, self.rank if rank is None else rank)
             elif found[0] == "custom":
                 codec_named(found[1])
-        return lambda: decode(node, lambda found: self._by_name[found[1]])
+            elif found[0] == "object":
+                check_class(found)
+            elif found[0] == "subclass" and (saved := SavedSubclass.of(found)):
+                self._sharded_like[id(found)] = self._allocate_inner(saved, template)
+        if "object" in tags and not tags & {"tensor", "subclass", "custom"}:
+            built = decode(node)  # now, so that a class that no longer fits stops the load before any change
+            return lambda: built
+        return lambda: decode(node, self._fetch)
+
+    def inner_boxes(self, saved: SavedSubclass, box: Box) -> dict[str, Box]:
+        """What this rank needs of a subclass's inner tensors, to hold `box` of it."""
+        return saved.inner_boxes(box, self.record, self.rank is not None)
+
+    def _fetch(self, node: Node) -> torch.Tensor:
+        saved = None if node[0] == "tensor" else SavedSubclass.of(node)
+        if saved is None:
+            return self._by_name[node[1]]
+        inner, context = decode(saved.inner, self._fetch), decode(saved.context, self._fetch)
+        return saved.build(inner, context, self._sharded_like[id(node)])
+
+    def _allocate_inner(self, saved: SavedSubclass, template: Template | None) -> torch.Tensor | None:
+        """Make room for this rank's part of a subclass, if it is to be sharded. Returns the DTensor that it follows."""
+        wrapper_class(saved.class_name)
+        as_tensor = ["tensor", saved.record.name, {"dtensor": True} if saved.was_sharded else {}]
+        like = template(as_tensor, saved.record) if template else None
+        like = like.like if isinstance(like, Placed) else like
+        if like is None or not is_dtensor(like):
+            self.inner_boxes(saved, _whole(saved.record.shape))  # refuses one rank's part for the whole
+            return None
+        if like.shape != saved.record.shape:
+            raise saved.cannot_reshard()
+        local, outer = tensors.box_of(like)
+        for key, box in self.inner_boxes(saved, outer).items():
+            name = dense_name(saved.inner[key])
+            if name and name not in self._by_name:
+                memory = torch.empty(box.sizes, dtype=DTYPES[self.record(name).dtype], device=local.device)
+                self.into(name, memory, required=True, box=box)
+        return like
 
     def _allocate(self, node: Node, template: Template | None, rank: int | None) -> None:
         index, version = self.manifest.find(node[1], rank)

@@ -119,7 +119,8 @@ def sharded_like(
     """An empty DTensor on the mesh of `template`. By default it is cut as that is, where their dimensions agree."""
     from torch.distributed.tensor import DTensor, Replicate
 
-    if placements is None and shape == tuple(template.shape):
+    is_plain = type(internals.local_of(template)) in (torch.Tensor, torch.nn.Parameter)
+    if placements is None and shape == tuple(template.shape) and is_plain:
         return torch.empty_like(template.detach(), dtype=dtype)
 
     def agrees(dim: int | None) -> bool:

@@ -1,12 +1,15 @@
 """Configs and small types come back as they were, with no registration, and no file chooses what code runs."""
 
+import argparse
 import collections
+import copy
 import dataclasses
 import datetime
 import decimal
 import enum
 import fractions
 import json
+import sys
 import typing
 import uuid
 
@@ -24,6 +27,7 @@ from distckpt.state.objects.classes import BY_ATTRIBUTES
 from tests.format.fuzz import sealed, unsealed
 from tests.state.common import read, resume, save
 from tests.state.test_values import Holder
+from tests.support.training import assert_same
 
 
 class Phase(enum.Enum):
@@ -235,3 +239,60 @@ def test_the_error_gives_the_line_that_registers_a_class_by_its_attributes(tmp_p
 def test_register_type_refuses_what_it_could_not_bring_back(arguments):
     with pytest.raises(TypeError, match="register_type"):
         distckpt.register_type(*arguments)
+
+
+def test_an_object_that_can_change_is_an_entry_and_keeps_its_identity(tmp_path):
+    def state_with(number):
+        inner = {"a": number, "b": {"c": [number] * number}, "twice": "${a}", "home": "${oc.env:PATH}"}
+        hydra = OmegaConf.create({**inner, f"only_{number}": "${a}"}, flags={"readonly": True, "struct": True})
+        nested = {"config": Config(number), "dict": addict.Dict(inner), "history": History([number]), "hydra": hydra}
+        return copy.deepcopy(nested) | {
+            "nested": nested,
+            "settings": Settings(rate=number),
+            "arguments": argparse.Namespace(rate=number),
+        }
+
+    save(tmp_path, state_with(1))
+    state, expected = state_with(2), state_with(1)
+    held = [*state["nested"].values(), state["dict"].b, state["hydra"].b]
+    resume(tmp_path, state)
+    assert list(map(id, held)) == list(map(id, [*state["nested"].values(), state["dict"].b, state["hydra"].b]))
+    for hydra in (state.pop("hydra"), state["nested"].pop("hydra")):
+        assert OmegaConf.to_container(hydra) == OmegaConf.to_container(expected["hydra"]) | {"only_2": "${a}"}
+        assert OmegaConf.is_readonly(hydra)
+    del expected["hydra"], expected["nested"]["hydra"]
+    assert_alike(state, expected)
+    with pytest.raises(distckpt.CheckpointError, match="cannot be restored in place"):
+        save(tmp_path, {"key": Key("a", Size(1))})
+
+
+@dataclasses.dataclass
+class Training:
+    model: nn.Module
+    optimizer: torch.optim.Optimizer
+    step: int = 0
+
+
+def test_a_dataclass_may_hold_the_model_and_its_optimizer(tmp_path):
+    def make():
+        model = nn.Linear(2, 2)
+        return Training(model, torch.optim.AdamW(model.parameters()))
+
+    saved, found = make(), make()
+    saved.model(torch.ones(2)).sum().backward()
+    saved.optimizer.step()
+    saved.step = 1
+    save(tmp_path, {"training": saved})
+    resume(tmp_path, {"training": found})
+    assert found.step == 1
+    assert_same(*([each.model.state_dict(), each.optimizer.state_dict()] for each in (found, saved)))
+    assert list(read(tmp_path, "training").optimizer["state"]) == ["weight", "bias"]
+
+
+def test_a_missing_class_stops_a_resume_before_any_change(tmp_path):
+    save(tmp_path, {"weights": torch.ones(1), "progress": {"config": Config(1, keys=[torch.ones(1)])}})
+    rewrite(tmp_path, "progress", lambda tree: json.loads(json.dumps(tree).replace(f"{__name__}:", "this:Other")))
+    state = {"weights": torch.zeros(1), "progress": {}}
+    with pytest.raises(distckpt.StateMismatchError, match=r"this\.Other.*import it"):
+        resume(tmp_path, state)
+    assert "this" not in sys.modules and not state["weights"].any()

@@ -8,6 +8,7 @@ from distckpt.state.adapters.arrays import ArrayAdapter, GeneratorAdapter, Tenso
 from distckpt.state.adapters.base import Adapter
 from distckpt.state.adapters.containers import DictAdapter, ListAdapter, PerRankAdapter, ValueAdapter
 from distckpt.state.adapters.modules import ModuleAdapter
+from distckpt.state.adapters.objects import ObjectAdapter
 from distckpt.state.adapters.optimizers import OptimizerAdapter
 from distckpt.state.adapters.stateful import StatefulAdapter
 from distckpt.state.wrappers import unwrap
@@ -23,6 +24,7 @@ _IN_ORDER: list[Adapter] = [
     StatefulAdapter(),
     DictAdapter(),
     ListAdapter(),
+    ObjectAdapter(),
     ValueAdapter(),
 ]
 ADAPTERS = {adapter.kind: adapter for adapter in _IN_ORDER}

@@ -13,6 +13,7 @@ from distckpt.state.decode import decode
 from distckpt.state.encode import array_bytes
 from distckpt.state.generators import RNG, Generator, as_generator
 from distckpt.state.plan import Finish
+from distckpt.state.subclasses import is_wrapper
 
 if TYPE_CHECKING:
     from distckpt.state.binding import Binding
@@ -34,7 +35,7 @@ class TensorAdapter(Adapter):
             return None
         if plan.in_place(obj, node, path, lenient=not is_parameter, required=path == plan.entry):
             return nothing
-        if tag_of(node) not in _BUILT_FROM_PARTS:
+        if tag_of(node) not in _BUILT_FROM_PARTS or is_wrapper(obj):  # `data` would not reach its inner tensors
             return None
         build = plan.targets.value(node)
 

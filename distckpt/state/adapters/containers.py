@@ -10,6 +10,7 @@ import torch
 from distckpt.errors import UnsupportedValueError
 from distckpt.format.trees import Node, is_flat, nodes_in, tag_of
 from distckpt.state.adapters.base import Adapter, nothing
+from distckpt.state.adapters.objects import bind_object, encode_object
 from distckpt.state.adapters.parts import bind_parts
 from distckpt.state.decode import decode
 from distckpt.state.generators import RNG
@@ -34,6 +35,8 @@ class DictAdapter(Adapter):
 
     def bind(self, binding: Binding, obj: dict[Any, Any], node: Node, path: str, depth: int) -> Finish | None:
         tag = "dict" if type(node) is dict else tag_of(node)
+        if tag == "object":
+            return bind_object(binding, obj, node, path, depth)
         if tag not in ("dict", "OrderedDict", "Counter", "defaultdict"):
             return None
         if depth and tag != type(obj).__name__ and not holds_objects(node):
@@ -85,6 +88,8 @@ class ListAdapter(Adapter):
         return _encode_container(walk, obj, list, path, depth)
 
     def bind(self, binding: Binding, obj: list[Any], node: Node, path: str, depth: int) -> Finish | None:
+        if tag_of(node) == "object":
+            return bind_object(binding, obj, node, path, depth)
         if finish := bind_parts(binding, obj, node, path):
             return finish
         if tag_of(node) != "list" or not binding.takes(obj, node):
@@ -117,7 +122,7 @@ def _encode_container(walk: Walk, obj: Any, base: type, path: str, depth: int) -
         node = None
     if node is not None:
         return node
-    return walk.value(obj, path, depth) if depth else walk.item(base(obj), path, depth)
+    return encode_object(walk, obj, path, depth) if depth else walk.item(base(obj), path, depth)
 
 
 class PerRankAdapter(Adapter):

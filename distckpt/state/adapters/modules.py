@@ -14,7 +14,7 @@ from distckpt.state import frozen, meta_device
 from distckpt.state.adapters.base import Adapter, nothing
 from distckpt.state.decode import decode
 from distckpt.state.modules import ModuleView
-from distckpt.state.plan import Finish, LoadPlan
+from distckpt.state.plan import Finish, LoadPlan, is_dense_tensor
 from distckpt.state.pretrained import described_metadata
 from distckpt.state.targets import Template
 from distckpt.state.tensors import is_dtensor
@@ -61,7 +61,7 @@ def _check(walk: Walk, module: object, view: ModuleView, path: str) -> Node:
     if isinstance(module, Trainable):
         frozen.left_out(module, view, rebase=True)
     meta_device.watch_constants(view)
-    unusual = {name: v for name, v in view.state.items() if type(v) is not torch.Tensor and not is_dtensor(v)}
+    unusual = {name: value for name, value in view.state.items() if not is_dense_tensor(value)}
     return walk.items(unusual, path, 0, walk.value)
 
 

@@ -45,3 +45,9 @@ def check_class(node: Node, *, moved: bool = True) -> None:
     _, kind = resolve(node[1], moved=moved)
     if kind is small.CLASS:
         kind.build(type, str(node[2]), {})
+
+
+def held_by(obj: Any) -> Any:
+    """The dict or list of what an object holds, if that may be modules or tensors to restore in place; else None."""
+    kind = kind_of(type(obj))
+    return kind.split(obj)[0] if kind and kind.holds_state else None

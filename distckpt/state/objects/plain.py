@@ -1,4 +1,4 @@
-"""Trees in which objects have become their contents, for a reader that lacks their classes or has no use for them."""
+"""Trees in which objects and tensor subclasses have become what they hold, for a reader without their classes."""
 
 from collections.abc import Callable
 
@@ -6,6 +6,7 @@ from distckpt.errors import StateMismatchError
 from distckpt.format.trees import Node, is_flat, tag_of
 from distckpt.state.objects import check_class
 from distckpt.state.objects.classes import name_of
+from distckpt.state.subclasses import plain_equivalent, wrapper_class
 
 
 def without_classes(tree: Node) -> Node:
@@ -20,7 +21,10 @@ def without_absent_classes(tree: Node) -> Node:
         key = node[1], str(node[2]) if node[1] == name_of(type) else None
         if key not in verdicts:
             try:
-                check_class(node, moved=False)
+                if node[0] == "subclass":
+                    wrapper_class(node[1], moved=False)
+                else:
+                    check_class(node, moved=False)
                 verdicts[key] = True
             except StateMismatchError:
                 verdicts[key] = False
@@ -36,7 +40,12 @@ def _simplified(node: Node, keeps: Callable[[Node], bool]) -> Node:
         return node
     if node[0] == "object" and not keeps(node):
         return _simplified(node[2], keeps)
+    if node[0] == "subclass" and "sizes" not in node[4] and not keeps(node):
+        equivalent = plain_equivalent(node)
+        return _simplified(node[2] if equivalent is node else equivalent, keeps)
     result = [_simplified(field, keeps) for field in node]
+    if node[0] in ("parameter", "variable") and type(result[1]) is dict:
+        return result[1]
     if node[0] in ("dict", "set", "frozenset"):
         keys = slice(1, None, 2 if node[0] == "dict" else 1)
         result[keys] = map(_hashable, result[keys])
