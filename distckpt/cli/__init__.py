@@ -8,7 +8,7 @@ from collections.abc import Sequence
 
 import typer
 
-from distckpt.cli import contents, copying, display, releases, upkeep, verification
+from distckpt.cli import contents, copying, display, launching, releases, upkeep, verification
 from distckpt.cli.options import Command
 from distckpt.errors import CheckpointError
 
@@ -20,6 +20,7 @@ for command in (
     *(releases.export, releases.publish, releases.gather),
 ):
     app.command(cls=Command)(command)
+app.command(cls=launching.Unparsed)(launching.run)
 
 
 def run(arguments: Sequence[str]) -> int:

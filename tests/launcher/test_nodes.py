@@ -1,0 +1,51 @@
+"""Two launchers, as on two nodes."""
+
+import os
+import signal
+from contextlib import ExitStack
+
+import pytest
+
+from tests.launcher.jobs import OURS, free_port, launched
+
+pytestmark = pytest.mark.slow
+
+
+def options(backend, port, node):
+    if backend == "static":
+        return ["--nnodes=2", f"--node-rank={node}", "--master-addr=127.0.0.1", f"--master-port={port}"]
+    settings = f"--rdzv-conf=is_host={node == 0},last_call_timeout=1"
+    return [
+        "--nnodes=2:3",
+        "--rdzv-backend=c10d",
+        f"--rdzv-endpoint=127.0.0.1:{port}",
+        "--local-addr=127.0.0.1",
+        settings,
+    ]
+
+
+@pytest.mark.parametrize("backend", ["static", "c10d"])
+def test_the_ranks_meet_again_after_each_kill(tmp_path, backend):
+    port = free_port()
+    with ExitStack() as stack:
+
+        def join(node):
+            arguments = [*options(backend, port, node), "--max-restarts=4", "collectives.py"]
+            return stack.enter_context(launched(OURS, tmp_path, *arguments))
+
+        (tmp_path / "attempt").write_text("0")
+        nodes = [join(0), join(1)]
+        attempts = []
+        for attempt, victim in enumerate([1, 0, 1, None]):
+            attempts.append([nodes[0].record(f"{attempt}-{rank}") for rank in range(2)])
+            (tmp_path / "attempt").write_text(str(attempt + 1))
+            if victim is not None:
+                os.kill(attempts[-1][victim]["pid"], signal.SIGKILL)
+        if backend == "static":
+            assert attempts[0][0]["port"] == str(port)
+        else:
+            nodes.append(join(2))
+            attempts.append([nodes[0].record(f"4-{rank}") for rank in range(3)])
+        (tmp_path / "finish").touch()
+        assert [node.wait() for node in nodes] == [0] * len(nodes), [node.output for node in nodes]
+    assert all(rank["forked"] for ranks in attempts for rank in ranks)
