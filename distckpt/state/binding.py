@@ -5,6 +5,7 @@ Nothing changes until the tensors are read and the returned steps are taken, so 
 
 import logging
 from collections.abc import Collection, Mapping
+from functools import cached_property
 from typing import Any
 
 from distckpt.format.trees import Node, tag_of
@@ -12,6 +13,7 @@ from distckpt.state.adapters import ADAPTERS, classify
 from distckpt.state.adapters.base import nothing
 from distckpt.state.adapters.parts import bind_parts
 from distckpt.state.encode import CODECS
+from distckpt.state.identity import storage_of
 from distckpt.state.live import Live
 from distckpt.state.nodes import OBJECT_TAGS, holds_objects, tensors_in
 from distckpt.state.placement import like_present
@@ -27,6 +29,11 @@ class Binding:
         self.mismatched: list[str] = []  # entries
         self._bound: dict[int, Node] = {}  # containers and arrays, by id
         self._sharded = {name: p for view in live.views for name, p in view.parameters.items() if is_dtensor(p)}
+
+    @cached_property
+    def module_storages(self) -> set[object]:
+        """The memory of the state's modules, into which only their own values may be read."""
+        return {storage_of(tensor) for view in self.live.views for _, tensor in tensors_in(view.state, "")}
 
     def entries(self, trees: Mapping[str, Node], skip: Collection[str]) -> list[Finish]:
         """Bind all entries but those in `skip`. Returns their steps, in the order in which to take them."""

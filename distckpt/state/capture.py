@@ -37,6 +37,8 @@ Snapshot = CapturedState
 
 def capture(state: Mapping[str, object], world: int) -> CapturedState:
     live = Live(state)
+    for _, obj in live.of_kind("stateful"):  # in one order on all ranks, since a `state_dict` may be collective
+        live.state_of(obj)
     walk = Walk(live)
     trees = {name: walk.item(obj, name, 0) for name, obj in live.entries.items()}
 

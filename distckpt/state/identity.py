@@ -12,7 +12,7 @@ from distckpt.state.tensors import is_dtensor
 def storage_of(tensor: torch.Tensor) -> object:
     """Equal for tensors that lie in one allocation. Unlike an address, it also tells empty shards apart."""
     local = _first_local(tensor)
-    if torch.nn.parameter.is_lazy(local) or local.layout is not torch.strided:
+    if torch.nn.parameter.is_lazy(local) or local.layout is not torch.strided or local.is_nested:
         return id(local)
     return local.untyped_storage()
 

@@ -18,7 +18,7 @@ from distckpt.state.mentions import MAX_DEPTH, too_deep
 from distckpt.state.modules import ModuleView
 from distckpt.state.nodes import live_children, tensors_in
 from distckpt.state.objects import held_by
-from distckpt.state.optimizers import OptimizerView, StateDictView, groups_of, has_torch_shape
+from distckpt.state.optimizers import OptimizerView, StateDictView, has_torch_shape, optimizer_in
 from distckpt.state.wrappers import Trainable
 
 Found = tuple[str, str, Any]  # a path in the state, a kind, and the object
@@ -104,9 +104,9 @@ class Live:
             return self._optimizers[id(obj)]
         if kind == "optimizer":
             self._optimizers[id(obj)] = OptimizerView(obj, self._name_of)
-        elif kind == "stateful" and groups_of(obj):
+        elif kind == "stateful" and (optimizer := optimizer_in(obj)):
             state = self.state_if_any(obj)
-            if has_torch_shape(obj, state):
+            if has_torch_shape(optimizer, state):
                 self._optimizers[id(obj)] = StateDictView(obj, self._name_of, state)
             elif saved_as_one:
                 return StateDictView(obj, self._name_of, None)
@@ -147,7 +147,7 @@ class Live:
         return any(kind == "stateful" for _, kind, _ in self.objects.get(entry, ()))
 
     def has_optimizer(self) -> bool:
-        return any(groups_of(obj) for found in self.objects.values() for _, kind, obj in found if kind != "module")
+        return any(optimizer_in(obj) for found in self.objects.values() for _, kind, obj in found if kind != "module")
 
     def is_in_module(self, parameter: torch.Tensor) -> bool:
         return id(parameter) in self._names
@@ -160,9 +160,10 @@ class Live:
         """A model that is wrapped in a stateful object has its parameters' names in that object's state."""
         taken, names = {name for _, name in self._names.values()}, {}
         for path, obj in sorted(self.of_kind("stateful"), key=lambda item: item[0], reverse=True):
-            if groups_of(obj):
+            state = self.state_if_any(obj)
+            if has_torch_shape(optimizer_in(obj), state):
                 continue
-            for full_name, tensor in reversed(list(tensors_in(self.state_if_any(obj), path))):
+            for full_name, tensor in reversed(list(tensors_in(state, path))):
                 name = full_name[len(path) + 1 :]
                 names[place_of(tensor)] = path, full_name if name in taken or not name else name
         return names

@@ -14,7 +14,7 @@ from distckpt.state import subclasses
 from distckpt.state.decode import options_of
 from distckpt.state.encode import Encoder
 from distckpt.state.frozen import Share
-from distckpt.state.identity import storage_of
+from distckpt.state.identity import place_of, storage_of
 from distckpt.state.nodes import dense_name
 from distckpt.state.objects.classes import same_name
 from distckpt.state.subclass_nodes import SavedSubclass
@@ -49,6 +49,7 @@ class LoadPlan:
     frozen: list[Share] = field(default_factory=list)
     lent: dict[str, list[torch.Tensor]] = field(default_factory=dict)  # by entry: see `lend`
     notes: list[Note] = field(default_factory=list)
+    _referred: dict[object, str | None] = field(default_factory=dict)  # see `refer`
 
     def warn(self, text: str) -> None:
         self.notes.append(Note(logging.WARNING, text))
@@ -138,7 +139,17 @@ class LoadPlan:
         record = self.targets.record(name)
         if (record.shape, record.dtype) != (live.shape, DTYPE_NAMES[live.dtype]):
             return False
+        if self._referred and self._referred.get(place_of(live), name) != name:
+            return False
         return self.targets.claim(live, name) == name
+
+    def refer(self, live: torch.Tensor, node: Node) -> None:
+        """Note that an object's `load_state_dict` may fill `live` from `node`, so that no other value is read into it.
+
+        A dict of best weights, say, may begin as references to a wrapped model's.
+        """
+        place, name = place_of(live), dense_name(node)
+        self._referred[place] = name if self._referred.get(place, name) == name else None
 
     def reuse(self, pairs: Iterable[tuple[torch.Tensor, Node]], *, required: bool = False) -> list[torch.Tensor]:
         """Read saved tensors into the live ones that they are to replace, to save memory. Returns those that fit."""

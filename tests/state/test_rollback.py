@@ -52,24 +52,45 @@ def test_a_rollback_on_a_gpu_keeps_them_too(tmp_path):
     run_on_cuda(1, rolling_back, tmp_path, "cuda")
 
 
-def placing(rank, folder):
+class Averaging(torch.optim.SGD):
+    """Keeps an average of its parameter beside torch's own state."""
+
+    average = None
+
+    def state_dict(self):
+        return super().state_dict() | {"average": self.average}
+
+    def load_state_dict(self, state):
+        self.average = state["average"]
+        super().load_state_dict(state)
+
+
+def placing(rank, folder, kind):
     def make():
         model = fully_shard(nn.Linear(6, 4, bias=False))
-        return {"model": model, "optimizer": torch.optim.SGD(model.parameters())}
+        return {"model": model, "optimizer": kind(model.parameters())}
 
     saved, state = make(), make()
     weight = saved["model"].weight.detach()
     ours = {"flat": weight.flatten() + 1, "whole": weight.redistribute(placements=[Replicate()]), "like": weight + 1}
     saved["optimizer"].state[saved["model"].weight] = ours
+    saved["optimizer"].average = weight / 2
     save(folder, saved)
     resume(folder, state)
     theirs = state["optimizer"].state[state["model"].weight]
     assert [tensor.placements for tensor in theirs.values()] == [tensor.placements for tensor in ours.values()]
     assert_same(whole(theirs), whole(ours))
+    if kind is Averaging:
+        assert_same(state["optimizer"].average.to_local(), (weight / 2).to_local())
+
+
+def placing_both(rank, root):
+    for kind in (torch.optim.SGD, Averaging):
+        placing(rank, root / kind.__name__, kind)
 
 
 def test_state_that_is_placed_unlike_its_parameter_comes_back_so(tmp_path):
-    run_ranks(2, placing, tmp_path)
+    run_ranks(2, placing_both, tmp_path)
 
 
 def test_a_slice_keeps_its_strides_unless_its_gaps_are_enormous(tmp_path, path_taken):

@@ -29,6 +29,12 @@ class ByNumber(Wrapper):
             self.model[str(number)].load_state_dict(layer)
 
 
+class Holder:
+    def __init__(self, optimizer):
+        self.inner = optimizer
+        self.state_dict, self.load_state_dict = optimizer.state_dict, optimizer.load_state_dict
+
+
 def stage(names, seed):
     layers = {}
     for name in names:
@@ -45,7 +51,8 @@ def held(kind, chunks, seed):
         return {"model": parts, "optimizer": optimizers}, parts, optimizers
     optimizer = (OwnStateDict if kind == "own state_dict" else torch.optim.Adam)(nn.ModuleList(parts).parameters())
     entries = {"wrapper": Wrapper(parts[0], strict=True), "by number": ByNumber(parts[0]), "parts": parts}
-    return {"model": entries.get(kind, parts[0]), "optimizer": optimizer}, parts, [optimizer]
+    entry = Holder(optimizer) if kind == "held optimizer" else optimizer
+    return {"model": entries.get(kind, parts[0]), "optimizer": entry}, parts, [optimizer]
 
 
 def step(parts, optimizers):
@@ -60,7 +67,7 @@ def weights(parts):
     return {name: value for part in parts for name, value in part.state_dict().items()}
 
 
-KINDS = ["wrapper", "by number", "own state_dict", "parts", "parts with optimizers"]
+KINDS = ["wrapper", "by number", "own state_dict", "held optimizer", "parts", "parts with optimizers"]
 
 
 def saving(rank, root, cut):

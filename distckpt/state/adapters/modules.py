@@ -45,6 +45,8 @@ class ModuleAdapter(Adapter):
             "metadata": {name: _details(walk, details, f"{path}/{name}") for name, details in metadata.items()},
             "ddp": {prefix: ["list", *sorted(ddp.parameters_to_ignore)] for prefix, ddp in view.ddp.items()},
         }
+        if isinstance(obj, Trainable):
+            fields["trainable"] = True
         if summaries := meta_device.summarize_constants(view):
             fields["constants"] = summaries
         return ["module", fields]
@@ -99,7 +101,7 @@ def bind_module(
     ignored = {prefix + name for prefix, names in saved["ddp"].items() for name in names[1:]}
     synchronised = tuple(saved["ddp"])
     # An older checkpoint of a Trainable lacks the layers that were thawed later.
-    required = required and not isinstance(module, Trainable) and not fingerprinted
+    required = required and not (isinstance(module, Trainable) or fingerprinted or saved.get("trainable"))
     direct: dict[str, Any] = {}
     built: dict[str, Finish] = {}
     for name, node in nodes.items():

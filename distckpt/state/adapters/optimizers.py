@@ -11,8 +11,9 @@ from distckpt.state import settings
 from distckpt.state.adapters.base import Adapter
 from distckpt.state.nodes import paired_tensors
 from distckpt.state.optimizers import OptimizerView, is_plain_optimizer, shape_of
-from distckpt.state.placement import beside, unusual_placements
+from distckpt.state.placement import beside, like_present, unusual_placements
 from distckpt.state.plan import Finish, LoadPlan
+from distckpt.state.tensors import is_dtensor
 from distckpt.state.wording import abridged
 
 if TYPE_CHECKING:
@@ -107,7 +108,10 @@ def bind_optimizer(plan: LoadPlan, view: OptimizerView, saved: dict[str, Any], p
         state[parameter] = plan.targets.value(node, template)
     groups = {index: plan.targets.value(saved["groups"][label]) for index, label in labels.items()}
     other_state = plan.targets.value(saved["other_state"])
-    extra = plan.targets.value(saved.get("extra", {}))
+    extra: Finish = dict
+    if saved.get("extra"):
+        sharded = {name: parameter for name, (_, parameter) in view.parameters.items() if is_dtensor(parameter)}
+        extra = plan.targets.value(saved["extra"], like_present(view.extra, f"{path}/extra", None, sharded))
 
     def finish() -> None:
         values = {index: build() for index, build in groups.items()}

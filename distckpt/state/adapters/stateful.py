@@ -11,6 +11,7 @@ from distckpt.format.trees import Node, tag_of
 from distckpt.state import settings
 from distckpt.state.adapters.base import Adapter
 from distckpt.state.adapters.optimizers import bind_optimizer, encode_optimizer
+from distckpt.state.identity import storage_of
 from distckpt.state.nodes import (
     children_of,
     holds_objects,
@@ -65,9 +66,9 @@ class StatefulAdapter(Adapter):
 
         pairs = [(live, saved) for live, saved in paired_tensors(current, tree) if is_dense_tensor(live)]
         if sum(live.numel() * live.itemsize for live, _ in pairs) >= COPIED_BELOW:
-            plan.lend(pairs)
-        for live, saved in pairs:  # so that no item of a dict, which may be a reference to it, is read into it
-            plan.can_hold(live, saved)
+            plan.lend((live, saved) for live, saved in pairs if storage_of(live) not in binding.module_storages)
+        for live, saved in pairs:
+            plan.refer(live, saved)
 
         inner_steps: list[Finish] = []
         if holds_objects(tree):
