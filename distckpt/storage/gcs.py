@@ -32,6 +32,8 @@ class GcsStorage(BucketStorage):
         return bool(is_retriable(error)) or isinstance(error, ConnectionError | TimeoutError | asyncio.TimeoutError)
 
     def _explain(self, error: Exception, name: str) -> OSError:
+        if getattr(error, "code", None) == 412:  # as older releases of gcsfs report it
+            return super()._explain(FileExistsError(), name)
         if _is_refusal(error):
             text = f"Access was refused ({str(error).splitlines()[-1]}). Check the Google credentials and their role"
             return PermissionError(errno.EACCES, text, self.path(name))
