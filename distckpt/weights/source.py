@@ -19,7 +19,7 @@ from distckpt.weights.fetch.schemes import Found, locate
 from distckpt.weights.formats import training
 from distckpt.weights.formats.blobs import parsing
 from distckpt.weights.formats.files import SINGLE, read_files
-from distckpt.weights.formats.pickles import Opaque
+from distckpt.weights.formats.pickles import DICTS, Opaque, RecordedDict
 from distckpt.weights.names import Origins
 
 
@@ -153,8 +153,8 @@ def materialized(value: Any, done: dict[int, Any] | None = None) -> Any:
         result = value
         if isinstance(value, LazyTensor | Deferred):
             result = value.read()
-        elif isinstance(value, dict):
-            result = copy.copy(value)
+        elif type(value) in DICTS:
+            result = dict(value) if type(value) is RecordedDict else copy.copy(value)
             for key, item in value.items():
                 result[key] = materialized(item, done)
         elif type(value) in (list, tuple):

@@ -157,9 +157,9 @@ def test_plain_entries_and_generators(tmp_path):
 
 
 def test_an_object_that_was_passed_over_never_reaches_the_state(tmp_path):
-    torch.save({"model": net(1).state_dict(), "config": {"args": argparse.Namespace()}}, tmp_path / "old")
+    torch.save({"model": net(1).state_dict(), "config": {"args": argparse.FileType()}}, tmp_path / "old")
     state = {"model": net(0), "config": {}}
-    with pytest.raises(CheckpointError, match=r"config/args.*argparse\.Namespace"):
+    with pytest.raises(CheckpointError, match=r"config/args.*argparse\.FileType"):
         take_over(state, tmp_path / "old")
     assert_same(state["model"], net(0))
 
@@ -174,7 +174,7 @@ def test_a_bare_state_dict_fills_a_trainable_model(tmp_path):
 
 
 def test_an_object_that_was_passed_over_is_refused_as_a_key_too(tmp_path):
-    torch.save({"counts": {range(3): 1}}, tmp_path / "old")
+    torch.save({"counts": {argparse.FileType(): 1}}, tmp_path / "old")
     with pytest.raises(CheckpointError, match="does not rebuild"):
         take_over({"counts": {}}, tmp_path / "old")
 

@@ -28,9 +28,7 @@ class ObjectAdapter(Adapter):
 
     def bind(self, binding: Binding, obj: Any, node: Node, path: str, depth: int) -> Finish | None:
         if type(obj) not in NAMESPACES.values():
-            # An entry that was a dict may since have become a dataclass.
-            was_dict = not depth and type(node) is dict
-            return bind_object(binding, obj, ["object", None, node, {}] if was_dict else node, path, depth)
+            return bind_object(binding, obj, node, path, depth)
         if depth or tag_of(node) not in NAMESPACES:
             return None
         return binding.item(vars(obj), node[1], path, depth)
@@ -46,7 +44,7 @@ def encode_object(walk: Walk, obj: Any, path: str, depth: int) -> Node:
 def bind_object(binding: Binding, obj: Any, node: Node, path: str, depth: int) -> Finish | None:
     """The object keeps its identity, since the loop may know it by another name. Attributes that are new stay."""
     kind = objects.kind_of(type(obj))
-    if kind is None or tag_of(node) != "object" or not (node[1] is None or same_name(type(obj), node[1])):
+    if kind is None or tag_of(node) != "object" or not same_name(type(obj), node[1]):
         return None
     if not binding.takes(obj, node):
         return None

@@ -30,6 +30,32 @@ def literal(value: Any) -> Any:
     return type(value)(map(literal, value)) if type(value) in (list, tuple) else value
 
 
+def split_raw(root: Any, path: Path, flags: dict[str, Any]) -> tuple[Any, Details]:
+    """The contents and details of the part at `path` of a config whose interpolations are not resolved yet.
+
+    One that calls a resolver counts as missing.
+    """
+    omega, interpolations = _library().OmegaConf, dict[Path, str]()
+
+    def disarmed(item: Any, at: Path) -> Any:
+        if type(item) in (dict, list, tuple):
+            items = {key: disarmed(item[key], (*at, key)) for key in _keys(item)}
+            return items if type(item) is dict else type(item)(items.values())
+        if not isinstance(item, str) or "${" not in item or ":" not in item:
+            return item
+        if at[: len(path)] == path:
+            interpolations[at[len(path) :]] = item
+        return _MISSING
+
+    _check_container(root)
+    config = omega.create(disarmed(root, ()), flags={"allow_objects": True})
+    for key in path:
+        config = config[key]
+    contents, details = _split(config)
+    details["interpolations"] |= interpolations
+    return contents, details | {"struct": flags.get("struct"), "readonly": flags.get("readonly")}
+
+
 def _library() -> Any:
     """It is loaded, since one of its classes is."""
     return sys.modules["omegaconf"]
@@ -73,10 +99,14 @@ def _resolved(config: Any, raw: Any, path: Path, interpolations: dict[Path, str]
     return items if isinstance(raw, dict) else type(raw)(items.values())
 
 
+def _check_container(contents: Any) -> None:
+    if type(contents) not in (dict, list, tuple):  # OmegaConf would parse a text as YAML
+        raise TypeError(f"a config cannot hold just a {type(contents).__name__}")
+
+
 def _build(_: type, contents: Any, details: Details) -> Any:
     omega = _library().OmegaConf
-    if type(contents) not in (dict, list, tuple):  # a text would be parsed as YAML
-        raise TypeError(f"a config cannot hold just a {type(contents).__name__}")
+    _check_container(contents)
     config = omega.create(literal(contents), flags={"allow_objects": True})
     _restore_references(config, details)
     omega.set_struct(config, details.get("struct"))

@@ -9,6 +9,7 @@ import sys
 from collections import Counter, OrderedDict, defaultdict, deque
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
+from functools import partial
 from pathlib import Path
 from typing import IO, Any, ClassVar
 
@@ -30,12 +31,34 @@ _STORAGES = {
 }
 
 
+@dataclass(frozen=True)
+class Recorded:
+    """All that a pickle says of one object, as values."""
+
+    name: str  # of what was called, as `module:name`
+    is_class: bool = False  # nothing was called: the value is the class itself
+    args: tuple[Any, ...] = ()
+    state: Any = None
+    items: dict[Any, Any] = field(default_factory=dict)
+    members: list[Any] = field(default_factory=list)
+
+
+class RecordedDict(dict[Any, Any]):
+    """The items of a subclass of dict."""
+
+    recorded: Callable[[], Recorded]
+
+
+DICTS = (dict, OrderedDict, defaultdict, Counter, RecordedDict)  # all that a file's tree has
+
+
 @dataclass(frozen=True, eq=False)
 class Opaque:
-    """Stands for an object that only its own code could rebuild."""
+    """Stands for an object that was not rebuilt."""
 
     name: str
     state: Any = field(default=None, repr=False)  # its attributes, kept for torch's own classes
+    recorded: Callable[[], Recorded] | None = field(default=None, repr=False)  # built only for who asks
 
 
 @dataclass(frozen=True)
@@ -51,6 +74,7 @@ class _Record:
     """Stands for an object while a pickle is parsed. It notes its arguments, items and state, and does nothing."""
 
     name = "an object of a nested class"
+    path = ""  # the same as `module:name`
     args: tuple[Any, ...]
     pairs: list[tuple[Any, Any]]
     members: list[Any]
@@ -122,11 +146,12 @@ class Notes(pickle._Unpickler):
         self.size = stream.tell() - start
 
     def find_class(self, module: str, name: str) -> type:
-        name = f"{module}.{name}".replace("__builtin__.", "builtins.").replace("numpy._core.", "numpy.core.")
+        path = f"{module}:{name}".replace("__builtin__:", "builtins:").replace("numpy._core.", "numpy.core.")
+        name = path.replace(":", ".", 1)
         if limits.checked_name(name) not in self._classes:
             if len(self._classes) >= limits.MOST_CLASSES:
                 raise ValueError(f"it names more than {limits.MOST_CLASSES:,} classes")
-            self._classes[name] = type("Record", (_Record,), {"name": name})
+            self._classes[name] = type("Record", (_Record,), {"name": name, "path": path})
         return self._classes[name]
 
     def get_extension(self, code: int) -> None:
@@ -180,7 +205,7 @@ class Builder:
             return self._storages(note.key), note.dtype
         if isinstance(note, _Record):
             return self._call(note.name, note.args, note)
-        return DTYPES.get(note.name) or Opaque(note.name)
+        return DTYPES.get(note.name) or Opaque(note.name, None, partial(Recorded, note.path, is_class=True))
 
     def _pairs(self, pairs: Iterable[Any]) -> dict[Any, Any]:
         return {self._key(key): self.build(value) for key, value in pairs}
@@ -226,10 +251,17 @@ class Builder:
             case _ if name in _PLAIN:
                 return _PLAIN[name](*map(self.build, args))
         if record.pairs:  # a subclass of dict
-            return self._pairs(record.pairs)
+            items = RecordedDict(self._pairs(record.pairs))
+            items.recorded = partial(self._recorded, record)
+            return items
         is_module = isinstance(record.state, dict) and "_parameters" in record.state
         known = is_module or name.startswith(("__torch__.", "torch.distributed.checkpoint."))
-        return Opaque(name, self.build(record.state) if known else None)
+        return Opaque(name, self.build(record.state) if known else None, partial(self._recorded, record))
+
+    def _recorded(self, record: _Record) -> Recorded:
+        args = tuple(map(self.build, record.args))
+        members = [self.build(member) for member in record.members]
+        return Recorded(record.path, False, args, self.build(record.state), self._pairs(record.pairs), members)
 
     def _storage_in(self, data: bytes) -> Any:
         """A plain pickle holds each storage as a small torch file, and holds it once."""

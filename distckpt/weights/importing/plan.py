@@ -14,11 +14,14 @@ from distckpt.restore.rename import check_rename
 from distckpt.state.generators import RNG
 from distckpt.state.lazy import LazyTensor
 from distckpt.state.live import Live, classify
+from distckpt.state.objects import held_by, kind_of
 from distckpt.weights import entries, names
 from distckpt.weights.formats.blobs import ComputedTensor, parsing
+from distckpt.weights.formats.pickles import DICTS, Opaque
 from distckpt.weights.formats.torchfiles import as_state_dict
 from distckpt.weights.importing.generators import plan_generator, plan_global_generators
 from distckpt.weights.importing.layouts import Layout
+from distckpt.weights.importing.objects import rebuilt, taken_apart
 from distckpt.weights.importing.optimizers import plan_optimizer
 from distckpt.weights.match import fill, match_weights, placed, untrained
 from distckpt.weights.source import Source, Weights, materialized, refuse_opaque
@@ -103,7 +106,9 @@ class ImportPlan:
             return self._item(obj.obj, saved, path)
         if kind in ("dict", "list"):
             return self._container(obj, saved, path)
-        refuse_opaque({path: saved}, self._source.label)
+        if kind == "object":
+            return self._object(obj, saved, path)
+        saved = self._rebuilt(saved, path, self._live.device if kind == "optimizer" else None)
         if kind == "optimizer":
             self._changes.append(plan_optimizer(self._live.optimizers[id(obj)], _single(saved)))
         elif kind == "stateful":
@@ -119,6 +124,30 @@ class ImportPlan:
         else:
             lazy = saved if isinstance(saved, LazyTensor) else ComputedTensor.of(torch.tensor(saved))
             self._changes.append(partial(fill, obj, lazy))
+
+    def _rebuilt(self, saved: Any, path: str, device: torch.device | None = None) -> Any:
+        """With its configs and small values rebuilt. Raises if any other object is left in it."""
+        with parsing(self._source.label):
+            saved = rebuilt(saved, device)
+        refuse_opaque({path: saved}, self._source.label)
+        return saved
+
+    def _object(self, obj: Any, saved: Any, path: str) -> None:
+        """A config or the like, which is changed in place."""
+        with parsing(self._source.label):
+            parts = taken_apart(saved)
+        if parts is None:
+            found = type(self._rebuilt(saved, path)).__name__
+            raise StateMismatchError(f"{path} is a {type(obj).__name__}, but a {found} in the file")
+        (contents, details), kind, held = parts, kind_of(type(obj)), held_by(obj)
+        if kind is None:  # a namespace
+            self._container(vars(obj), contents, path)
+        elif held is None:
+            contents = self._rebuilt(contents, path)
+            self._changes.append(lambda: kind.update(obj, materialized(contents), details))
+        else:
+            self._container(held, contents, path)
+            self._changes.append(partial(kind.update, obj, held, details))
 
     def _module(self, module: Any, saved: Any) -> None:
         saved = as_state_dict(saved)
@@ -150,25 +179,29 @@ class ImportPlan:
 
     def _container(self, obj: Any, saved: Any, path: str) -> None:
         """Objects in it are restored in place, and plain values are replaced."""
+        if isinstance(saved, Opaque):  # perhaps a config, or a subclass of list
+            saved = self._rebuilt(saved, path)
+            if not isinstance(saved, dict | list) and (parts := taken_apart(saved)):
+                saved = parts[0]
         if not isinstance(saved, Mapping if isinstance(obj, dict) else (list, tuple)):
             raise StateMismatchError(f"{path} is a {type(obj).__name__}, but a {type(saved).__name__} in the file")
         live, items = entries.children(obj), self._keyed(entries.children(saved), entries.children(obj))
+        items = dict(zip(self._rebuilt(list(items), f"a key of {path}"), items.values(), strict=True))
         objects = [key for key, item in live.items() if _holds_objects(item)]
         if not objects and isinstance(obj, list):
-            refuse_opaque({path: saved}, self._source.label)
-            return self._changes.append(lambda: obj.__setitem__(slice(None), self._read(list(saved), obj)))
+            values = self._rebuilt(list(saved), path)
+            return self._changes.append(lambda: obj.__setitem__(slice(None), self._read(values, obj)))
         if any(key not in items for key in objects) or (isinstance(obj, list) and len(items) != len(obj)):
             raise StateMismatchError(f"{path} has the items {list(live)[:20]}, but {list(items)[:20]} in the file")
-        refuse_opaque({f"a key of {path}": list(items)}, self._source.label)
         for key, value in items.items():
             here = live.get(key)
             alike = isinstance(here, dict) and isinstance(value, dict)
             alike |= isinstance(here, torch.Tensor) and isinstance(value, LazyTensor) and here.shape == value.shape
+            alike |= classify(here)[0] == "object" and _is_same_class(here, value)
             if alike or key in objects:
                 self._item(here, value, f"{path}/{key}")
             else:
-                refuse_opaque({f"{path}/{key}": value}, self._source.label)
-                self._changes.append(partial(self._assign, obj, key, value, here))
+                self._changes.append(partial(self._assign, obj, key, self._rebuilt(value, f"{path}/{key}"), here))
 
     def _assign(self, container: Any, key: Any, saved: Any, template: Any) -> None:
         container[key] = self._read(saved, template)
@@ -177,7 +210,7 @@ class ImportPlan:
         """A value in memory. Its live counterpart says how tensors are sharded, and what DCP did not record."""
         if type(saved) in (list, tuple) and isinstance(template, (list, tuple)) and len(saved) == len(template):
             return type(saved)(map(self._read, saved, template))
-        if not isinstance(saved, dict):
+        if type(saved) not in DICTS:
             return placed(saved, template)
         live = template if isinstance(template, Mapping) else {}
         items = {key: self._read(item, live.get(key)) for key, item in self._keyed(saved, live).items()}
@@ -209,8 +242,16 @@ def _single(saved: Any) -> Any:
     return saved[0] if isinstance(saved, list) and len(saved) == 1 else saved
 
 
+def _is_same_class(obj: Any, saved: Any) -> bool:
+    """Whether the file's value was an object of this class, or may be one that a script saved as a dict."""
+    name = saved.name.rpartition(".")[2] if isinstance(saved, Opaque) else type(saved).__name__
+    return name in (type(obj).__name__, "dict")
+
+
 def _holds_objects(item: Any) -> bool:
     kind, item = classify(item)
     if kind in ("dict", "list"):
         return any(map(_holds_objects, entries.children(item).values()))
+    if kind == "object":
+        return _holds_objects(held_by(item))
     return kind not in ("value", "tensor", "array")
