@@ -9,7 +9,7 @@ import threading
 from dataclasses import dataclass
 
 from distckpt.comm.failure_detector import Departure, FailureDetector
-from distckpt.comm.transport import POLL_SECONDS
+from distckpt.comm.sockets import POLL_SECONDS
 
 
 @dataclass(frozen=True)

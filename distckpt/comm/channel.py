@@ -1,15 +1,17 @@
 """Bytes and messages between two ranks, on the connections of one thread."""
 
 import socket
-import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import NoReturn
 
 from distckpt.comm.failure_detector import FailureDetector
 from distckpt.comm.messages import frame, read_frame
-from distckpt.comm.transport import NO_SIGNAL, POLL_SECONDS, Links
+from distckpt.comm.sockets import NO_SIGNAL
+from distckpt.comm.transport import Links
 from distckpt.errors import PeerError
+
+_BULK_BYTES = 1 << 16  # moving more than this counts as progress
 
 
 class Channel:
@@ -44,10 +46,20 @@ class Channel:
         return read_frame(fill)
 
     def send(self, peer: int, buffer: bytes | memoryview) -> None:
-        self._move(peer, memoryview(buffer), lambda view: self._outgoing(peer).send(view, NO_SIGNAL))
+        def send_some(links: Links, view: memoryview) -> int | None:
+            link = links.outgoing(self.name, peer)
+            return link.send(view, NO_SIGNAL) if link else None
+
+        self._move(peer, memoryview(buffer), send_some)
 
     def receive(self, peer: int, buffer: memoryview) -> None:
-        self._move(peer, memoryview(buffer), lambda view: self._incoming(peer).recv_into(view, 0, socket.MSG_WAITALL))
+        """Fill `buffer`."""
+
+        def receive_some(links: Links, view: memoryview) -> int | None:
+            link = links.incoming(self.name, peer)
+            return link.recv_into(view, 0, socket.MSG_WAITALL) if link else None
+
+        self._move(peer, memoryview(buffer), receive_some)
 
     def check_usable(self) -> None:
         if reason := self._broken or self.detector.failure:
@@ -67,39 +79,24 @@ class Channel:
             self._broken = str(error) if isinstance(error, PeerError) else f"{self.operation} was interrupted"
             raise
 
-    def _move(self, peer: int, view: memoryview, step: Callable[[memoryview], int]) -> None:
+    def _move(self, peer: int, view: memoryview, move_some: Callable[[Links, memoryview], int | None]) -> None:
+        """`move_some` returns the bytes that it moved, or None while there is no connection yet."""
+        assert self._links
         view = view.cast("B") if view.nbytes else memoryview(b"")
         waiting = self.detector.waiting(self.name, self.operation, peer, times_out=self._times_out)
         with self.broken_if_interrupted(), waiting as check:
             while view:
                 try:
-                    moved = step(view)
-                except (BlockingIOError, TimeoutError):
+                    moved = move_some(self._links, view)
+                except BlockingIOError:
+                    moved = None
+                except OSError as error:
+                    self.detector.lost(peer, self.operation, error.strerror or str(error))
+                if moved is None:
                     check()
                     continue
-                except OSError:
-                    moved = 0
-                if not moved:
-                    self.detector.lost(peer, self.operation)
-                if len(view) > 1 << 16:
+                if moved == 0:
+                    self.detector.lost(peer, self.operation, "closed by the peer")
+                if len(view) > _BULK_BYTES:
                     self.detector.report_progress()
                 view = view[moved:]
-
-    def _outgoing(self, peer: int) -> socket.socket:
-        links = self._links
-        assert links
-        if (self.name, peer) not in links.outgoing:
-            try:
-                links.outgoing[self.name, peer] = links.dial(links.peers[peer], links.nonce, self.name)
-            except TimeoutError:
-                time.sleep(POLL_SECONDS)
-                raise
-        return links.outgoing[self.name, peer]
-
-    def _incoming(self, peer: int) -> socket.socket:
-        links, key = self._links, (self.name, peer)
-        assert links
-        with links.arrival:
-            if not links.arrival.wait_for(lambda: key in links.incoming, POLL_SECONDS):
-                raise TimeoutError
-        return links.incoming[key]

@@ -1,7 +1,8 @@
 """Tells slow from frozen from dead, and names the ranks at fault.
 
-Rank 0 passes the news on to all ranks: progress, departures and failures. A connection to rank 0 that breaks is a
-death. A wait that outlasts the timeout with no progress anywhere asks rank 0 for a roll call.
+Rank 0 passes the news on to all ranks: progress, departures and failures. A connection to rank 0 that breaks, or
+whose other host stops answering, is a death. A wait that outlasts the timeout with no progress anywhere asks rank 0
+for a roll call.
 """
 
 import socket
@@ -15,8 +16,8 @@ from dataclasses import dataclass
 from typing import NoReturn, TypeVar
 
 from distckpt.comm.ranks import describe, mask_of
+from distckpt.comm.sockets import POLL_SECONDS
 from distckpt.comm.star import Disconnected, Star
-from distckpt.comm.transport import POLL_SECONDS
 from distckpt.errors import PeerError
 
 T = TypeVar("T")
@@ -149,14 +150,16 @@ class FailureDetector:
         self.finish(future, channel, what)
         return future.result()
 
-    def lost(self, peer: int, what: str) -> NoReturn:
+    def lost(self, peer: int, what: str, cause: str) -> NoReturn:
         """A connection broke. Its rank may only have given up on another, so the news gets a moment to arrive."""
         deadline = time.monotonic() + self._grace
         while not (self.failure or self._first_departure) and time.monotonic() < deadline:
             time.sleep(0.01)
         if self._first_departure:
             self.fail(_left(self._first_departure, what))
-        self.fail(f"rank {self.rank} lost its connection to rank {peer} in {what}: it died, or the network failed")
+        self.fail(
+            f"rank {self.rank} lost its connection to rank {peer} in {what}: it died, or the network failed ({cause})"
+        )
 
     def fail(self, reason: str) -> NoReturn:
         """Tell all ranks, and raise the first failure that this rank knows of."""

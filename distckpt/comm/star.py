@@ -3,6 +3,7 @@
 import selectors
 import socket
 import threading
+import time
 from collections import defaultdict
 from collections.abc import Callable
 from contextlib import suppress
@@ -10,9 +11,10 @@ from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
 from distckpt.comm.messages import FrameReader, decode, encode, frame
-from distckpt.comm.transport import NO_SIGNAL, POLL_SECONDS
+from distckpt.comm.sockets import NO_SIGNAL, POLL_SECONDS, has_gone_silent
 
 T = TypeVar("T")
+SILENCE_CHECK_SECONDS = 2.0
 
 
 @dataclass(frozen=True)
@@ -51,7 +53,7 @@ class Star:
     def start(self, links: dict[int, socket.socket], poll: Callable[[], None]) -> None:
         """Listen to `links`, and call `poll` after each batch of messages and at least once a second."""
         self._spokes = [_Spoke(peer, link) for peer, link in links.items()]
-        threading.Thread(target=self._listen, args=(poll,), name="distckpt-watch", daemon=True).start()
+        threading.Thread(target=self._listen, args=(poll,), name="distckpt-star", daemon=True).start()
 
     def send(self, message: object) -> None:
         """From rank 0 to all other ranks, or from another rank to rank 0."""
@@ -90,17 +92,33 @@ class Star:
             for spoke in self._spokes:
                 with suppress(OSError, ValueError):  # closed already
                     selector.register(spoke.link, selectors.EVENT_READ, spoke)
+            checked_at = time.monotonic()
             while not self._closed:
                 for key, _ in selector.select(POLL_SECONDS if self._has_unsent else 1):
-                    message = self._receive(key.data)
-                    if isinstance(message, Disconnected):
-                        selector.unregister(key.fd)
-                    if message is not None and not self._closed:
-                        for handle in self._subscribers[type(message)]:
-                            handle(key.data.peer, message)
+                    if message := self._receive(key.data):
+                        self._deliver(selector, key, message)
+                if time.monotonic() > checked_at + SILENCE_CHECK_SECONDS:
+                    checked_at = time.monotonic()
+                    self._drop_silent_hosts(selector)
                 if self._has_unsent:
                     self._flush()
                 poll()
+
+    def _drop_silent_hosts(self, selector: selectors.BaseSelector) -> None:
+        for key in list(selector.get_map().values()):
+            try:
+                silent = has_gone_silent(key.data.link)
+            except OSError:  # closed meanwhile
+                continue
+            if silent:
+                self._deliver(selector, key, Disconnected(timed_out=True))
+
+    def _deliver(self, selector: selectors.BaseSelector, key: selectors.SelectorKey, message: object) -> None:
+        if isinstance(message, Disconnected):
+            selector.unregister(key.fd)
+        if not self._closed:
+            for handle in self._subscribers[type(message)]:
+                handle(key.data.peer, message)
 
     def _receive(self, spoke: _Spoke) -> object | None:
         try:

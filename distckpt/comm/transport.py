@@ -1,147 +1,131 @@
-"""TCP connections between the ranks of one manager, each opened on first use and admitted by a nonce."""
+"""TCP connections between the ranks of one manager, each opened on first use."""
 
-import os
+import logging
 import socket
-import struct
 import threading
-import time
-import weakref
-from contextlib import suppress
+from dataclasses import dataclass
 
-import psutil
+from distckpt.comm.handshake import Dial, Hello, Listener
+from distckpt.comm.interfaces import Addresses, choose, local_interfaces
+from distckpt.comm.sockets import POLL_SECONDS
 
-from distckpt.errors import CheckpointError
+log = logging.getLogger("distckpt")
+STAR = "star"  # the channel of the connections to rank 0, which alone carry bytes both ways
 
-POLL_SECONDS = 0.2  # how often a blocked call looks up to see whether it should give up
-HANDSHAKE_SECONDS = 5.0
-NO_SIGNAL = getattr(socket, "MSG_NOSIGNAL", 0)
-_HELLO = struct.Struct("<32s8sI")  # nonce, channel, rank
-
-_sockets: "weakref.WeakSet[socket.socket]" = weakref.WeakSet()
-
-
-def _close_in_child() -> None:
-    # A DataLoader worker that kept these open would hide its parent's death from the other ranks.
-    for link in list(_sockets):
-        link.close()
+# How long an address is tried before the next is tried beside it.
+HEAD_START_SECONDS = 0.2
+# The named interfaces get time for a lost packet or two, before bulk is sent over another network.
+NAMED_HEAD_START_SECONDS = 4.0
 
 
-os.register_at_fork(after_in_child=_close_in_child)
+@dataclass(frozen=True)
+class Endpoint:
+    """Where a rank listens."""
 
-
-def _tuned(link: socket.socket) -> socket.socket:
-    """Blocking, with the kernel's own timeout: one system call moves a whole chunk, without the GIL."""
-    link.setblocking(True)
-    link.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-    for option in (socket.SO_RCVTIMEO, socket.SO_SNDTIMEO):
-        link.setsockopt(socket.SOL_SOCKET, option, struct.pack("ll", 0, int(POLL_SECONDS * 1e6)))
-    return link
-
-
-def _interfaces() -> list[tuple[str, str]]:
-    found = [
-        (address.family != socket.AF_INET, name, address.address)
-        for name, addresses in psutil.net_if_addrs().items()
-        for address in addresses
-        if address.family in (socket.AF_INET, socket.AF_INET6) and "%" not in address.address
-    ]
-    return [(name, address) for _, name, address in sorted(found)]
-
-
-def listening_address() -> str:
-    """The interface that the job named for gloo; else loopback if the job has one node; else "", all of them."""
-    if name := os.environ.get("GLOO_SOCKET_IFNAME", "").split(",")[0]:
-        for interface, address in _interfaces():
-            if interface == name:
-                return address
-        raise CheckpointError(f"GLOO_SOCKET_IFNAME names {name!r}, but this host has no such interface with an address")
-    return "127.0.0.1" if os.environ.get("LOCAL_WORLD_SIZE", "") == os.environ.get("WORLD_SIZE") else ""
-
-
-def is_loopback(address: str) -> bool:
-    return address.startswith("127.") or address == "::1"
-
-
-def own_addresses() -> list[str]:
-    """Where other hosts may reach this one, the likeliest first: the way to the rendezvous, then the host's name."""
-    addresses = [address for _, address in _interfaces()]
-    for name in (socket.gethostname(), os.environ.get("MASTER_ADDR")):
-        with suppress(OSError):
-            family, _, _, _, peer = socket.getaddrinfo(name, 9, type=socket.SOCK_DGRAM)[0]
-            with socket.socket(family, socket.SOCK_DGRAM) as route:
-                route.connect(peer)  # sends nothing
-                addresses.insert(0, route.getsockname()[0])
-    return sorted(dict.fromkeys(addresses), key=is_loopback)
+    addresses: Addresses
+    port: int
 
 
 class Links:
-    """This rank's listener and connections. A connection carries one channel's bytes, from the rank that dialled."""
+    """This rank's listener and connections. A connection carries one channel's bytes, from the rank that dialled.
 
-    def __init__(self, rank: int) -> None:
+    Any thread may use it, but only one at a time may ask for the outgoing connection of one channel and peer.
+    """
+
+    def __init__(self, rank: int, world: int) -> None:
         self.rank = rank
+        self.world = world
         self.nonce = ""
-        self.address = listening_address()
-        self.peers: list[tuple[str, int]] = []
-        self.incoming: dict[tuple[str, int], socket.socket] = {}
-        self.outgoing: dict[tuple[str, int], socket.socket] = {}
-        self.arrival = threading.Condition()
-        both = not self.address and socket.has_dualstack_ipv6()
-        family = socket.AF_INET6 if both or ":" in self.address else socket.AF_INET
-        self._listener = socket.create_server((self.address, 0), family=family, backlog=4096, dualstack_ipv6=both)
-        self._listener.settimeout(HANDSHAKE_SECONDS)
-        self.port: int = self._listener.getsockname()[1]
-        _sockets.add(self._listener)
+        self.peers: list[Endpoint] = []  # by rank, once the ranks have met
+        self.interfaces = local_interfaces()
+        self.choice = choose(self.interfaces, world)
+        self._listener = Listener(() if self.choice.listen_on_all else self.choice.addresses.all, world)
+        self.port = self._listener.port
+        self._arrival = threading.Condition()  # guards the connections and `_closed`
+        self._incoming: dict[tuple[str, int], socket.socket] = {}  # by channel and peer
+        self._outgoing: dict[tuple[str, int], socket.socket] = {}
+        self._dials: dict[tuple[str, int], Dial] = {}
+        self._worked: dict[Addresses, str] = {}  # by host
+        self._closed = False
 
     def admit(self, nonce: str) -> None:
         """Start to accept the ranks that know `nonce`."""
         self.nonce = nonce
-        threading.Thread(target=self._accept, name="distckpt-accept", daemon=True).start()
+        self._listener.start(self._is_welcome, self._keep_incoming)
 
-    def dial(self, address: tuple[str, int], nonce: str, channel: str) -> socket.socket:
-        link = socket.create_connection(address, HANDSHAKE_SECONDS)
-        _sockets.add(link)
-        try:
-            link.sendall(_HELLO.pack(nonce.encode(), channel.encode(), self.rank))
-            if channel == "watch" and link.recv(1) != b"+":
-                raise ConnectionRefusedError("an earlier attempt's address")
-        except OSError:
-            link.close()
-            raise
-        return _tuned(link)
+    def incoming(self, channel: str, peer: int) -> socket.socket | None:
+        """The connection from `peer`, or None after a short wait."""
+        with self._arrival:
+            self._arrival.wait_for(lambda: (channel, peer) in self._incoming, POLL_SECONDS)
+            return self._incoming.get((channel, peer))
 
-    def watch_links(self) -> dict[int, socket.socket]:
-        with self.arrival:
-            return {peer: link for (name, peer), link in (self.incoming | self.outgoing).items() if name == "watch"}
+    def outgoing(self, channel: str, peer: int) -> socket.socket | None:
+        """The connection to `peer`, or None after a short wait. Raises ConnectionError if there can be none."""
+        key = channel, peer
+        if key not in self._outgoing:
+            if key not in self._dials:
+                self._dials[key] = self.dial(self.peers[peer], Hello(self.nonce, channel, self.rank, peer))
+            if self.poll(self._dials[key], self.peers[peer]):
+                del self._dials[key]
+        return self._outgoing.get(key)
+
+    def dial(self, endpoint: Endpoint, hello: Hello) -> Dial:
+        offered = endpoint.addresses
+        worked = self._worked.get(offered)
+        # An address that this host has too, such as docker0's, leads to the peer only if the peer is on this host.
+        elsewhere = not all(address in self.interfaces for address in offered.all)
+        order = sorted(offered.all, key=lambda address: (address != worked, elsewhere and address in self.interfaces))
+        plan = []
+        for address, following in zip(order, [*order[1:], None], strict=True):
+            is_last_named = address in offered.named and following not in offered.named
+            plan.append((address, NAMED_HEAD_START_SECONDS if is_last_named else HEAD_START_SECONDS))
+        return Dial(hello, endpoint.port, plan)
+
+    def poll(self, dial: Dial, endpoint: Endpoint) -> socket.socket | None:
+        """Drive `dial` for a short while, and keep its connection if it has one by then."""
+        link = dial.poll()
+        if link is None:
+            return None
+        offered = endpoint.addresses
+        if offered.named and dial.address not in offered.named and offered not in self._worked:
+            log.warning(
+                "Rank %d cannot reach rank %d on the interface that the job names (%s), and uses %s instead",
+                *(self.rank, dial.hello.receiver, ", ".join(offered.named), dial.address),
+            )
+        self._worked[offered] = dial.address
+        self._keep(self._outgoing, (dial.hello.channel, dial.hello.receiver), link)
+        return link
+
+    def wait_for_all_ranks(self, seconds: float) -> None:
+        """On rank 0: wait until every other rank has connected, or the time is up."""
+        with self._arrival:
+            self._arrival.wait_for(lambda: len(self._incoming) == self.world - 1, seconds)
+
+    def star_links(self) -> dict[int, socket.socket]:
+        with self._arrival:
+            return {
+                peer: link for (channel, peer), link in (self._incoming | self._outgoing).items() if channel == STAR
+            }
 
     def close(self) -> None:
-        with suppress(OSError):
-            self._listener.shutdown(socket.SHUT_RDWR)  # wakes the thread in accept
-        with self.arrival:
-            for link in (self._listener, *self.incoming.values(), *self.outgoing.values()):
+        self._listener.close()
+        with self._arrival:
+            self._closed = True
+            for link in (*self._incoming.values(), *self._outgoing.values()):
                 link.close()
+        for dial in list(self._dials.values()):
+            dial.close()
 
-    def _accept(self) -> None:
-        while self._listener.fileno() >= 0:
-            try:
-                link, _ = self._listener.accept()
-            except OSError:
-                time.sleep(0.01)  # closing, or out of descriptors: neither is helped by spinning
-                continue
-            _sockets.add(link)
-            with suppress(OSError, struct.error):
-                if self._greet(link):
-                    continue
-            link.close()
+    def _is_welcome(self, hello: Hello) -> bool:
+        # A second connection for one purpose is from a later manager's rank that has found this one in the store.
+        is_new = (hello.channel, hello.sender) not in self._incoming
+        return hello.nonce == self.nonce and hello.receiver == self.rank and is_new
 
-    def _greet(self, link: socket.socket) -> bool:
-        link.settimeout(HANDSHAKE_SECONDS)
-        nonce, name, rank = _HELLO.unpack(link.recv(_HELLO.size))
-        key = name.rstrip(b"\0").decode(errors="replace"), rank
-        with self.arrival:
-            if nonce != self.nonce.encode() or key in self.incoming or self._listener.fileno() < 0:
-                return False
-            if key[0] == "watch":
-                link.sendall(b"+")
-            self.incoming[key] = _tuned(link)
-            self.arrival.notify_all()
-        return True
+    def _keep_incoming(self, hello: Hello, link: socket.socket) -> None:
+        self._keep(self._incoming, (hello.channel, hello.sender), link)
+
+    def _keep(self, links: dict[tuple[str, int], socket.socket], key: tuple[str, int], link: socket.socket) -> None:
+        with self._arrival:
+            if links.setdefault(key, link) is not link or self._closed:
+                link.close()
+            self._arrival.notify_all()

@@ -1,6 +1,6 @@
 """Gathers and broadcasts, over real connections between threads."""
 
-import socket
+import threading
 from dataclasses import dataclass
 
 import pytest
@@ -87,23 +87,16 @@ def test_damage_on_one_rank_does_not_hide_a_mismatch_on_another():
 
 
 def test_a_leaf_that_leaves_is_named_on_all_ranks():
+    all_through = threading.Barrier(19, timeout=60)  # a failure is final, and would end the first barrier too
+
     def run(rank, group):
         group.barrier("first")
         if rank != 18:
+            all_through.wait()
             with pytest.raises(PeerError, match="rank 18 left"):
                 group.barrier("second")
 
     on_groups(20, run)
-
-
-def test_a_connection_without_the_nonce_is_turned_away():
-    def run(rank, group):
-        with socket.create_connection(("127.0.0.1", group.channel._links.port)) as stray:
-            stray.sendall(b"GET / HTTP/1.0\r\n\r\n".ljust(44))
-            assert stray.recv(1) == b""
-        return ranks_heard(group)
-
-    assert on_groups(2, run) == [[0, 1]] * 2
 
 
 def test_sets_of_ranks_are_described_briefly():

@@ -1,8 +1,7 @@
 """Managers meet through the store alone, whatever the user does with process groups."""
 
-import json
 import random
-import socket
+import threading
 from datetime import timedelta
 
 import numpy as np
@@ -11,7 +10,10 @@ import torch
 import torch.distributed as dist
 
 from distckpt import CheckpointError, CheckpointManager, PeerError
-from distckpt.comm.transport import Links
+from distckpt.comm.handshake import Hello
+from distckpt.comm.messages import encode
+from distckpt.comm.rendezvous import Invitation
+from distckpt.comm.transport import STAR, Endpoint, Links
 from tests.support.faults import Job, assert_tidy, resumed, saved
 from tests.support.ranks import run_ranks
 from tests.support.training import assert_same, contents, tiny_state, train_step
@@ -72,23 +74,30 @@ def test_saving_draws_no_random_number_and_changes_no_state(tmp_path):
     run_ranks(2, invisible, tmp_path)
 
 
-def after_an_earlier_attempt(rank, root):
+def after_an_earlier_attempt(rank, root, fate):
     store = dist.distributed_c10d._get_default_store()
     if rank == 0:  # late, so that rank 1 tries the old address first
         store.wait(["tried"])
     else:
-        old = Links(0)  # as if that attempt's rank 0 had not ended yet, and had its rank 1 already
-        old.admit("0" * 32)
-        Links(1).dial(("127.0.0.1", old.port), old.nonce, "watch")
-        store.set("distckpt/0", json.dumps([["127.0.0.1"], old.port, old.nonce]))
-        dial = socket.create_connection
-        socket.create_connection = lambda *args: (store.set("tried", ""), dial(*args))[1]
+        old = Links(0, 2)
+        endpoint, nonce = Endpoint(old.choice.addresses, old.port), "0" * 32
+        if fate == "running":  # and has its rank 1 already
+            old.admit(nonce)
+            follower = Links(1, 2)
+            dial = follower.dial(endpoint, Hello(nonce, STAR, 1, 0))
+            while not follower.poll(dial, endpoint):
+                pass
+            old.wait_for_all_ranks(60)
+        invitation = encode(Invitation(endpoint, nonce)) if fate != "another version" else b'[["127.0.0.1"], 1, "0"]'
+        store.set("distckpt/0", invitation)
+        threading.Timer(0.1, store.set, ("tried", "")).start()
     saved(root, 1)
     return resumed(root)
 
 
-def test_an_earlier_attempts_address_in_the_store_does_no_harm(tmp_path):
-    assert run_ranks(2, after_an_earlier_attempt, tmp_path) == [1, 1]
+@pytest.mark.parametrize("fate", ["running", "frozen", "another version"])
+def test_an_earlier_attempts_address_in_the_store_does_no_harm(tmp_path, fate):
+    assert run_ranks(2, after_an_earlier_attempt, tmp_path, fate) == [1, 1]
 
 
 def unlike(rank, root):

@@ -23,17 +23,19 @@ class Outcome:
     status: int | None = None  # the exit status; negative after a signal
 
 
-def _main(function, args, rank, world, folder, environment, timeout):
+def _main(function, args, rank, world, folder, environment, timeout, prepare, backend):
     import torch
     import torch.distributed as dist
 
     os.environ.clear()
     os.environ.update(environment, GLOO_SOCKET_IFNAME="lo")
+    if prepare:
+        prepare(rank)
     faulthandler.dump_traceback_later(timeout - 1)
     torch.set_num_threads(1)
     try:
         store = dist.FileStore(f"{folder}/store", world)
-        dist.init_process_group("gloo", store=store, rank=rank, world_size=world, timeout=timedelta(seconds=timeout))
+        dist.init_process_group(backend, store=store, rank=rank, world_size=world, timeout=timedelta(seconds=timeout))
         outcome = Outcome(function(rank, *args))
     except BaseException:
         outcome = Outcome(error=traceback.format_exc())
@@ -44,14 +46,17 @@ def _main(function, args, rank, world, folder, environment, timeout):
     os._exit(0)
 
 
-def try_ranks(world, function, *args, timeout=120, abandon=()):
+def try_ranks(world, function, *args, timeout=120, abandon=(), prepare=None, backend="gloo"):
     """Call `function(rank, *args)` on each rank and return every rank's Outcome. Ranks may raise or be killed.
 
     The ranks in `abandon` are not waited for: they are killed once the others have ended.
+    `prepare(rank)` is called first, before the rank has a second thread or a process group.
     """
     with tempfile.TemporaryDirectory() as folder:
         processes = [
-            _context.Process(target=_main, args=(function, args, rank, world, folder, dict(os.environ), timeout))
+            _context.Process(
+                target=_main, args=(function, args, rank, world, folder, dict(os.environ), timeout, prepare, backend)
+            )
             for rank in range(world)
         ]
         deadline = time.monotonic() + timeout
@@ -75,9 +80,9 @@ def try_ranks(world, function, *args, timeout=120, abandon=()):
     return outcomes
 
 
-def run_ranks(world, function, *args, timeout=120):
+def run_ranks(world, function, *args, **options):
     """Call `function(rank, *args)` on each rank and return the values. Every rank must succeed."""
-    outcomes = try_ranks(world, function, *args, timeout=timeout)
+    outcomes = try_ranks(world, function, *args, **options)
     failures = [
         f"rank {rank} (status {outcome.status}):\n{outcome.error}"
         for rank, outcome in enumerate(outcomes)
