@@ -8,9 +8,12 @@ import inspect
 import logging
 import time
 from contextlib import suppress
+from typing import cast
 
 import lightning.pytorch as pl
 import torch.distributed as dist
+
+from distckpt.comm.torch_groups import store_of
 
 log = logging.getLogger("distckpt")
 
@@ -25,7 +28,7 @@ def send_to_rank_zero(trainer: pl.Trainer, channel: str, data: bytes) -> dict[in
     arrived = {rank: data}
     if trainer.world_size == 1 or not dist.is_initialized():
         return arrived
-    store = dist.distributed_c10d._get_default_store()
+    store = store_of(cast(dist.ProcessGroup, dist.group.WORLD))
     point = f"distckpt/{channel}/{_position(trainer)}"
     with suppress(dist.DistError):  # The store's host may have died, which is no reason to write nothing.
         if rank:

@@ -148,6 +148,8 @@ def _untied(state: State) -> State:
 
 
 class _Copy(LazyTensor):
+    """The same values under another identity, so that they are stored again."""
+
     def __init__(self, original: LazyTensor) -> None:
         self.shape, self.dtype, self._original = original.shape, original.dtype, original
 

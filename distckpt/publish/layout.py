@@ -78,8 +78,9 @@ def _empty_model(config: Mapping[str, Any]) -> Any:
         return None
     import transformers
 
-    cls = getattr(transformers, str(names[0]), None)
-    if not (isinstance(cls, type) and issubclass(cls, transformers.PreTrainedModel)):
+    cls: Any = getattr(transformers, str(names[0]), None)
+    is_model = isinstance(cls, type) and issubclass(cls, transformers.PreTrainedModel)
+    if not is_model:
         return None
     if not find_spec("transformers.core_model_loading"):  # before version 5
         return None
@@ -113,6 +114,8 @@ class _Converter:
 
 
 class _Converted(LazyTensor):
+    """One result of converting the tensors named in `sources`."""
+
     def __init__(self, converter: _Converter, sources: Iterable[str], name: str, stand_in: torch.Tensor) -> None:
         self.shape, self.dtype = tuple(stand_in.shape), stand_in.dtype
         self._converter, self._sources, self._name = converter, list(sources), name

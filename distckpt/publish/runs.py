@@ -22,6 +22,8 @@ _INNER = re.compile(r"(checkpoint|ckpt)s?")
 
 @dataclass(frozen=True)
 class Run:
+    """Where one training run keeps its files."""
+
     folder: str  # under the root, as are the names in `notes`
     home: str  # the folder that names the run and holds the notes
     notes: list[str]  # configs and logs
@@ -30,6 +32,8 @@ class Run:
 
 @dataclass(frozen=True)
 class Scores:
+    """A run's metrics and checkpoints, by the number of the step, epoch or iteration."""
+
     unit: str  # step, epoch or iter
     results: dict[int, dict[str, float]]  # earlier ones first
     checkpoints: dict[int, str]  # the names of those that are in the run's folder

@@ -39,7 +39,7 @@ def keep_tokenizer(directory: Location, tokenizer: Any) -> None:
 
 def kept_tokenizer(locations: Sequence[Location]) -> dict[str, bytes]:
     """The files, by name, from the first run that has them. A step folder stands for its run."""
-    for location in map(os.fspath, locations):
+    for location in [os.fspath(each) for each in locations]:
         whole = location if "://" in location else os.path.abspath(os.path.expanduser(location))
         try:
             storage = open_storage(re.sub(r"/step-[0-9]{8,}/*$", "/", whole))

@@ -45,6 +45,8 @@ class Model:
 
 @dataclass(frozen=True)
 class Gathered:
+    """What `gather` published, and why it skipped the other runs."""
+
     models: list[Model]
     skipped: dict[str, str]  # the reasons, by run
 

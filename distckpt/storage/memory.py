@@ -9,6 +9,8 @@ from distckpt.storage.base import ALIGNMENT
 
 
 class _Pages(mmap.mmap):
+    """A mapping that only the process that made it, its `owner`, unmaps."""
+
     owner = 0
 
     # On the class, so that both are still there while the interpreter shuts down.

@@ -234,6 +234,8 @@ def _with_folder(fs: Any, path: str) -> Any:
 
 @dataclass
 class _RangeReader(Reader):
+    """Holds nothing open: each read is a request for a range of bytes."""
+
     storage: FsspecStorage
     name: str
     size: int
