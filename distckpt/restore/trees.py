@@ -1,5 +1,6 @@
 """The trees that a rank is to load: its own where the ranks differed, with what has moved to it from others."""
 
+import logging
 from collections.abc import Collection
 from dataclasses import dataclass
 from typing import Any
@@ -13,6 +14,9 @@ from distckpt.restore.read import Shards
 from distckpt.state.live import Live
 from distckpt.state.merge import overlay
 from distckpt.state.regroup import Regrouping
+from distckpt.state.wording import abridged
+
+log = logging.getLogger("distckpt")
 
 
 @dataclass(frozen=True)
@@ -66,6 +70,13 @@ def trees_for_state(shards: Shards, live: Live, skip: Collection[str]) -> dict[s
 
     def gained() -> list[_Gained]:
         regrouped(first := Regrouping(live))
+        if rank is not None and first.gained and first.by_position:  # on another world size, its tensors are named
+            log.warning(
+                "Layers have moved to rank %d, but %s is an optimizer's state by position, which stays as this rank "
+                "saved it and may go to other parameters. Make the optimizer an entry of its own",
+                rank,
+                abridged(first.by_position),
+            )
         return [_Gained(first.gained)]
 
     moved = {path for each in group.all_gather("moved names", gained).distinct(_Gained) for path in each.paths}

@@ -30,4 +30,4 @@ def _first_local(tensor: Any) -> torch.Tensor:
     local = internals.local_of(tensor) if is_dtensor(tensor) else tensor
     if is_wrapper(local) and (inner := list(flatten(local).inner.values())):
         return _first_local(inner[0].local)
-    return local  # type: ignore[no-any-return]
+    return local

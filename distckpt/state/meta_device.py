@@ -11,11 +11,12 @@ from typing import Any
 import torch
 from torch.utils.weak import WeakIdKeyDictionary
 
-from distckpt.format.trees import Node, tag_of
+from distckpt.format.trees import Node
 from distckpt.state import internals
 from distckpt.state.identity import place_of
 from distckpt.state.modules import ModuleView
-from distckpt.state.nodes import dense_name
+from distckpt.state.nodes import children_of, dense_name, items_of
+from distckpt.state.targets import Targets
 from distckpt.state.wording import abridged
 
 _SAMPLES = 1024
@@ -27,7 +28,7 @@ class _Seen:
     """A non-persistent buffer as it was first seen. One that has changed since is scratch space, not a constant."""
 
     version: int
-    magnitude: float | None = None
+    magnitude: torch.Tensor | None = None
 
 
 _seen: Any = WeakIdKeyDictionary()
@@ -70,27 +71,30 @@ def watch_constants(view: ModuleView) -> dict[str, torch.Tensor]:
     return constants
 
 
-def summarize_constants(view: ModuleView) -> dict[str, Node]:
-    """For each constant, its size and the mean magnitude of a sample. Measured once, so a save waits for no device."""
+def summarize_constants(view: ModuleView) -> dict[str, tuple[int, torch.Tensor]]:
+    """For each constant, its size and the mean magnitude of a sample. Measured once, so a save waits for no device.
+
+    The magnitude is a tensor, since a plain value that differs between ranks makes each save its whole tree.
+    """
     summaries = {}
     for name, buffer in watch_constants(view).items():
         seen = _seen[buffer]
         if seen.magnitude is None:
             seen.magnitude = _magnitude(buffer)
         if math.isfinite(seen.magnitude):
-            summaries[name] = ["tuple", buffer.numel(), seen.magnitude]
+            summaries[name] = buffer.numel(), seen.magnitude
     return summaries
 
 
-def warnings_for(view: ModuleView, saved: dict[str, Any], path: str) -> list[str]:
-    """For a module that has been loaded from these fields."""
+def warnings_for(view: ModuleView, nodes: dict[str, Node], magnitudes: dict[str, torch.Tensor], path: str) -> list[str]:
+    """For a module that has been loaded from `nodes`. `magnitudes` are the saved ones of its constants."""
     warnings = []
-    if names := _changed_constants(view, saved.get("constants")):
+    if names := _changed_constants(view, magnitudes):
         warnings.append(
             f"{path}: the non-persistent buffers {abridged(names)} had other values when it was saved, and no "
             "checkpoint holds them. After to_empty() they are uninitialised: compute them again"
         )
-    if names := _untied(view, saved["state"]):
+    if names := _untied(view, nodes):
         warnings.append(
             f"{path}: {abridged(names)} were tied when it was saved, but are not here, so they will train apart. "
             "to_empty() unties weights: tie them again before the optimizer is made"
@@ -98,15 +102,23 @@ def warnings_for(view: ModuleView, saved: dict[str, Any], path: str) -> list[str
     return warnings
 
 
-def _changed_constants(view: ModuleView, summaries: Node) -> list[str]:
-    changed = []
-    for name, buffer in watch_constants(view).items() if type(summaries) is dict else ():
-        summary = summaries.get(name)
-        if tag_of(summary) != "tuple" or [type(field) for field in summary[1:]] != [int, float]:
-            continue
-        if summary[1] == buffer.numel() and not math.isclose(summary[2], _magnitude(buffer), rel_tol=_TOLERANCE):
-            changed.append(name)
-    return changed
+def saved_magnitudes(view: ModuleView, summaries: Node, targets: Targets) -> dict[str, Node]:
+    """Those that can be compared: the buffer is here with the same size, and the value is not another rank's."""
+    found, saved = {}, items_of(summaries) or {}
+    for name, buffer in watch_constants(view).items():
+        summary = children_of(saved.get(name))
+        stored = dense_name(summary.get(1))
+        if stored and summary.get(0) == buffer.numel() and not targets.is_ambiguous(stored):
+            found[name] = summary[1]
+    return found
+
+
+def _changed_constants(view: ModuleView, magnitudes: dict[str, torch.Tensor]) -> list[str]:
+    return [
+        name
+        for name, buffer in watch_constants(view).items()
+        if name in magnitudes and not math.isclose(magnitudes[name], _magnitude(buffer), rel_tol=_TOLERANCE)
+    ]
 
 
 def _untied(view: ModuleView, nodes: dict[str, Node]) -> list[str]:
@@ -128,7 +140,7 @@ def _non_persistent_buffers(view: ModuleView) -> dict[str, torch.Tensor]:
     }
 
 
-def _magnitude(buffer: torch.Tensor) -> float:
+def _magnitude(buffer: torch.Tensor) -> torch.Tensor:
     flat = buffer.detach().reshape(-1)
     sample = flat[:: len(flat) // _SAMPLES | 1].cpu()
-    return float((sample.abs() if sample.is_complex() else sample).double().abs().mean())
+    return (sample.abs() if sample.is_complex() else sample).double().abs().mean()

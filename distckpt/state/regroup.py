@@ -20,6 +20,7 @@ class Regrouping:
         self._live = live
         self._moved = moved
         self.gained: list[str] = []  # paths
+        self.by_position: list[str] = []  # the paths of optimizers' states that cannot follow their layers
 
     def tree(self, obj: Any, own: Node | None, merged: Node, path: str) -> Node:
         """`own` is what this rank saved, or None. `merged` is the union of what all ranks saved."""
@@ -43,6 +44,9 @@ class Regrouping:
         live, saved, everyone = live_children(current), children_of(base), children_of(merged)
         by_name = items_of(base) is not None and isinstance(current, dict)
         if not by_name and not saved:
+            return base
+        if "param_groups" in saved and tag_of(saved.get("state")) == "dict":
+            self.by_position.append(path)
             return base
         result = {}
         for key, node in saved.items():

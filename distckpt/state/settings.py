@@ -29,7 +29,7 @@ _CONFIG_KEY = re.compile(
     re.IGNORECASE,
 )
 _CONFIG_CLASS = re.compile(r"[\w.<>]*(Config|Configuration|Cfg|CfgNode|Args|Arguments|Options|Settings|Params)")
-_BLANK = (None, 0, 1, -1, float("inf"), float("-inf"), "", [], ())  # what counters and records start from
+_BLANK = re.compile(r"None|False|True|-?[01](\.0)?|-?inf|''|\[\]|\(\)")  # what counters and records start from
 
 _initial: Any = WeakIdKeyDictionary()  # optimizer -> for each group, its settings as text when first seen
 
@@ -141,7 +141,7 @@ def compare_schedule(obj: Any, current: Any, path: str) -> Callable[[Any], list[
         key: _text(value)
         for key, value in current.items()
         if type(key) is str and _is_simple(value) and key not in _TORCH_PROGRESS and not _PROGRESS_NAME.fullmatch(key)
-        if key.lstrip("_") in arguments or (named and not key.startswith("_") and value not in _BLANK)
+        if key.lstrip("_") in arguments or (named and not key.startswith("_") and not _BLANK.fullmatch(_text(value)))
     }
 
     def warnings(saved: Any) -> list[str]:

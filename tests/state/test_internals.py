@@ -79,6 +79,16 @@ def test_parts_of_sparse_and_quantized_tensors():
         assert_same(internals.quantized(tensor.int_repr(), torch.qint8, tensor.shape, *parameters), tensor)
 
 
+def test_non_persistent_buffers_and_placements():
+    module = nn.BatchNorm1d(2)
+    module.register_buffer("table", table := torch.ones(1), persistent=False)
+    module.register_buffer("absent", None, persistent=False)
+    assert internals.non_persistent_buffers(module) == [("table", table)]
+    for pair in ((None, 1), (1, 1), (0, 2)):
+        placement = internals.placement(*pair)
+        assert (internals.sharded_dim(placement), internals.split_factor(placement)) == pair
+
+
 def distributed_names(rank):
     dtensor = distribute_tensor(torch.arange(4.0), init_device_mesh("cpu", (2,)), [Shard(0)])
     assert internals.is_dtensor_type(type(dtensor)) and not internals.is_dtensor_type(torch.Tensor)

@@ -103,6 +103,32 @@ def test_each_layer_gets_its_weights_and_moments_from_whichever_rank_saved_them(
     assert read(tmp_path / "own state_dict", "optimizer")["calls"] == 7
 
 
+class Everything:
+    def __init__(self, names):
+        self.model = stage(names, 0)
+        self.optimizer = torch.optim.Adam(self.model.parameters())
+        step([self.model], [self.optimizer])
+
+    def state_dict(self):
+        return {"model": self.model.state_dict(), "optimizer": self.optimizer.state_dict()}
+
+    def load_state_dict(self, state):
+        self.model.load_state_dict(state["model"])
+        self.optimizer.load_state_dict(state["optimizer"])
+
+
+def swapping(rank, folder):
+    save(folder, {"all": Everything("01"[rank])})
+    with warnings_logged() as warnings:
+        resume(folder, {"all": Everything("01"[rank])})
+        resume(folder, {"all": Everything("10"[rank])})
+    assert len(warnings) == 1 and "all/optimizer is an optimizer's state by position" in warnings[0]
+
+
+def test_moments_that_cannot_follow_their_layers_are_told_of(tmp_path):
+    run_ranks(2, swapping, tmp_path)
+
+
 @pytest.mark.parametrize("wrap", [lambda part: part, distckpt.Trainable])
 def test_parts_and_the_whole_model_load_into_each_other(tmp_path, wrap):
     def make(chunks, seed):

@@ -48,7 +48,7 @@ class ModuleAdapter(Adapter):
         if isinstance(obj, Trainable):
             fields["trainable"] = True
         if summaries := meta_device.summarize_constants(view):
-            fields["constants"] = summaries
+            fields["constants"] = walk.items(summaries, f"{path}/constants", 0, walk.value)
         return ["module", fields]
 
     def bind(self, binding: Binding, obj: Any, node: Node, path: str, depth: int) -> Finish | None:
@@ -132,6 +132,7 @@ def bind_module(
     for name in absent:
         if name not in left_out and not view.names_itself(name):
             plan.problems.append(f"{path}/{name} is not in the checkpoint")
+    magnitudes = plan.targets.value(meta_device.saved_magnitudes(view, saved.get("constants"), plan.targets))
 
     def finish() -> None:
         values = direct | {name: build() for name, build in built.items()}
@@ -143,7 +144,7 @@ def bind_module(
             )
         if isinstance(module, Trainable) and plan.resuming:
             module.saved.update(values)
-        for warning in meta_device.warnings_for(view, saved, path):
+        for warning in meta_device.warnings_for(view, nodes, magnitudes(), path):
             plan.warn(warning)
 
     return finish

@@ -157,7 +157,7 @@ def _warn_of_freezing(
     plan: LoadPlan, view: OptimizerView, saved: dict[str, Any], keys: dict[str, str], path: str
 ) -> None:
     """`requires_grad` is the program's to set: DDP has read it by now, and a restart may mean to change it."""
-    if type(saved.get("frozen")) is not dict:
+    if not plan.resuming or type(saved.get("frozen")) is not dict:
         return
     was_frozen = {name for name, key in keys.items() if key in saved["frozen"]}
     is_frozen = {name for name, (_, parameter) in view.parameters.items() if not parameter.requires_grad}
