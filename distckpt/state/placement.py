@@ -50,7 +50,8 @@ def beside(parameter: Any, state: Node, group: Node, placements: Node, moves_sta
                 return _as_saved(parameter, record, placements.get(record.name) if type(placements) is dict else None)
             if not was_sharded and node is not step and _follows(record, parameter):
                 return parameter  # type: ignore[no-any-return]
-        moved = moves_state and (on_device or record.shape or "dtensor" in options)
+        is_counter = not record.shape and (node is step or parameter.ndim > 0)
+        moved = moves_state and (on_device or not is_counter or "dtensor" in options)
         return torch.empty(0, device=parameter.device) if moved or "device" in options else None
 
     return template

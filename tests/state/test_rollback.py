@@ -52,6 +52,25 @@ def test_a_rollback_on_a_gpu_keeps_them_too(tmp_path):
     run_on_cuda(1, rolling_back, tmp_path, "cuda")
 
 
+def moving_to_the_gpu(rank, folder):
+    def make(device):
+        model = nn.ParameterList([torch.ones((), device=device), torch.ones(2, device=device)])
+        return {"model": model, "optimizer": torch.optim.Adam(model.parameters())}
+
+    saved = make("cpu")
+    sum(parameter.sum() for parameter in saved["model"]).backward()
+    saved["optimizer"].step()
+    save(folder, saved)
+    resume(folder, state := make("cuda"))
+    return [{key: each.device.type for key, each in values.items()} for values in state["optimizer"].state.values()]
+
+
+def test_moments_from_the_cpu_follow_their_parameters_to_a_gpu_and_counters_stay(tmp_path):
+    assert (
+        run_on_cuda(1, moving_to_the_gpu, tmp_path)[0] == [{"step": "cpu", "exp_avg": "cuda", "exp_avg_sq": "cuda"}] * 2
+    )
+
+
 class Averaging(torch.optim.SGD):
     """Keeps an average of its parameter beside torch's own state."""
 

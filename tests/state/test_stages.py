@@ -3,9 +3,12 @@
 import pytest
 import torch
 from torch import nn
+from torch.distributed.checkpoint.state_dict import StateDictOptions, get_optimizer_state_dict, set_optimizer_state_dict
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp import fully_shard
 
 import distckpt
-from tests.state.common import Wrapper, read, resume, save
+from tests.state.common import Wrapper, read, resume, save, whole
 from tests.support.faults import warnings_logged
 from tests.support.ranks import run_ranks
 from tests.support.training import assert_same, tiny_model
@@ -103,6 +106,56 @@ def test_each_layer_gets_its_weights_and_moments_from_whichever_rank_saved_them(
     assert read(tmp_path / "own state_dict", "optimizer")["calls"] == 7
 
 
+class Flattened:
+    """A stage's optimizer as torchtitan holds it: one flat dict under the parameters' names."""
+
+    options = StateDictOptions(flatten_optimizer_state_dict=True)
+
+    def __init__(self, model, optimizer):
+        self.parts = model, optimizer
+
+    def state_dict(self):
+        return get_optimizer_state_dict(*self.parts, options=self.options)
+
+    def load_state_dict(self, state):
+        set_optimizer_state_dict(*self.parts, state, options=self.options)
+
+
+def sharded_stages(rank, folder):
+    """Two stages of two ranks each, large enough to be read in place."""
+    mesh = init_device_mesh("cpu", (2, 2), mesh_dim_names=("stage", "data"))["data"]
+
+    def start(cut, seed):
+        model = nn.ModuleDict()
+        for name in cut[rank // 2]:
+            torch.manual_seed(10 * seed + int(name))
+            model[name] = fully_shard(nn.Linear(512, 512), mesh=mesh)
+        optimizer = torch.optim.Adam(model.parameters())
+
+        def train():
+            for layer in model.values():
+                layer(torch.ones(512)).square().sum().backward()
+            optimizer.step()
+            optimizer.zero_grad()
+            return whole(model.state_dict())
+
+        return {"model": Wrapper(model), "optimizer": Flattened(model, optimizer)}, train
+
+    state, train = start(["01", "23"], 0)
+    train()
+    save(folder, state)
+    _, train = start(["012", "3"], 0)
+    expected = [train(), train()][1]
+    state, train = start(["012", "3"], 1)
+    resume(folder, state)
+    assert_same(train(), expected)
+
+
+@pytest.mark.slow
+def test_sharded_stages_that_are_wrapped_as_in_torchtitan(tmp_path):
+    run_ranks(4, sharded_stages, tmp_path)
+
+
 class Everything:
     def __init__(self, names):
         self.model = stage(names, 0)
@@ -138,11 +191,11 @@ def test_parts_and_the_whole_model_load_into_each_other(tmp_path, wrap):
         return parts
 
     save(tmp_path / "parts", {"model": [wrap(part) for part in make(["0", "12"], 0)]})
-    resume(tmp_path / "parts", {"model": (model := wrap((whole := make(["012"], 1))[0]))})
+    resume(tmp_path / "parts", {"model": (model := wrap((entire := make(["012"], 1))[0]))})
     save(tmp_path / "whole", {"model": model})
     parts = make(["01", "2"], 2)
     resume(tmp_path / "whole", {"model": [wrap(part) for part in parts]})
-    assert_same((weights(whole), weights(parts)), (weights(make(["012"], 0)),) * 2)
+    assert_same((weights(entire), weights(parts)), (weights(make(["012"], 0)),) * 2)
     with pytest.raises(distckpt.StateMismatchError, match=r"model/2\.weight is in the checkpoint, but not here"):
         resume(tmp_path / "parts", {"model": make(["0", "1"], 1)})
 
