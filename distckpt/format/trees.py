@@ -162,7 +162,7 @@ def _tensor_options(fields: list[Node]) -> bool:
     if not fields:
         return True
     options = fields[0]
-    return len(fields) == 1 and type(options) is dict and _optional(_counts)(options.get("strides"))
+    return len(fields) == 1 and type(options) is dict and bool(_optional(_counts)(options.get("strides")))
 
 
 def _bytes(node: Node) -> bool:

@@ -10,20 +10,20 @@ import math
 import pathlib
 import types
 from collections.abc import Callable, Collection, Mapping
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import torch
 
 from distckpt.errors import UnsupportedValueError
 from distckpt.format.trees import TORCH_NAMES
-from distckpt.state import internals, objects, subclasses
+from distckpt.state import objects, subclasses
+from distckpt.state.encode_tensors import Leaf as Leaf
+from distckpt.state.encode_tensors import TensorEncoder
 from distckpt.state.mentions import MAX_DEPTH as MAX_DEPTH
 from distckpt.state.mentions import Mentions, too_deep
-from distckpt.state.objects.classes import name_of, registration_line
-from distckpt.state.objects.records import has_only_attributes
 from distckpt.state.objects.registry import CODECS as CODECS
-from distckpt.state.tensors import DTYPE_NAMES, Sharding, is_dtensor, sharding_of
+from distckpt.state.objects.registry import refusal
 
 Node = Any
 INLINE_BYTES = 1024
@@ -36,25 +36,15 @@ MAPPINGS = {kind.__name__: kind for kind in (dict, collections.OrderedDict, coll
 FACTORIES = {kind.__name__: kind for kind in (int, float, bool, str, bytes, collections.deque)} | SEQUENCES | MAPPINGS
 
 
-class Leaf(NamedTuple):
-    """A tensor to be stored. All but `local` is its structure, which decides the plan."""
+class Encoder(TensorEncoder):
+    """One walk over values, on the caller's thread. The trees that it returns share nothing with those values."""
 
-    local: torch.Tensor  # by reference: the elements that this rank holds
-    name: str
-    dtype: str
-    shape: tuple[int, ...]
-    sharding: Sharding | None
-    per_rank: bool
-
-
-class Encoder:
     def __init__(self) -> None:
-        self.leaves: list[Leaf] = []
-        self.per_rank = False
-        self._names: set[str] = {"__metadata__"}
-        self._tied: dict[object, Leaf] = {}
+        super().__init__()
         self._mentions = Mentions()
-        self._mentions_of_containers = Mentions()  # apart, since their items may be encoded in another way
+        # Apart, since the objects in a container are encoded in one way in the state, and another in a state dict.
+        self._mentions_of_containers = {False: Mentions(), True: Mentions()}
+        self.in_state_dict = False
 
     def value(self, value: Any, path: str, depth: int = 0) -> Node:
         kind = type(value)
@@ -78,6 +68,8 @@ class Encoder:
             return ["custom", codec.name, self.value(codec.encode(value), path, depth + 1)]
         if isinstance(value, torch.Tensor):
             return self.tensor(value, path)
+        if type(value) is subclasses.OwnPart:
+            return self.wrapper(value.dtensor, path, own_part=True)
         node = self._container(value, path, depth, self.value)
         return self._other(value, path, depth) if node is None else node
 
@@ -90,7 +82,7 @@ class Encoder:
         """
         if depth >= MAX_DEPTH:
             raise too_deep(path)
-        mentions = self._mentions_of_containers
+        mentions = self._mentions_of_containers[self.in_state_dict]
         if (node := mentions.recall(value, path, depth)) is None:
             node = (self._instance if instances else self._container)(value, path, depth, encode)
             mentions.remember(value, node)
@@ -129,120 +121,6 @@ class Encoder:
             node += [self.value(key, f"{name}/key", depth + 1), encode(item, name, depth + 1)]
         return node
 
-    def tensor(self, tensor: torch.Tensor, path: str) -> Node:
-        kind = type(tensor)
-        if kind is not torch.Tensor or tensor.requires_grad:
-            return self._special(tensor, path)
-        if tensor.layout is not torch.strided or tensor.is_nested or tensor.dtype not in DTYPE_NAMES:
-            return self._in_parts(tensor, path)
-        if len(shape := tensor.shape) < 4 and tensor.is_cpu and tensor.is_contiguous():
-            return ["tensor", self._leaf(tensor, shape, None, path)]
-        if tensor.is_meta:
-            return ["meta", DTYPE_NAMES[tensor.dtype], ["Size", *tensor.shape]]
-        return ["tensor", self._leaf(tensor, tensor.shape, None, path), _options(tensor)]
-
-    def raw(self, data: bytes, path: str) -> Node:
-        return self.tensor(torch.from_numpy(np.frombuffer(bytearray(data), np.uint8)), path)
-
-    def _leaf(self, local: torch.Tensor, shape: torch.Size, sharding: Sharding | None, path: str) -> str:
-        if local.is_conj() or local.is_neg():
-            local = local.resolve_conj().resolve_neg()
-        # An empty shard has no address, yet its rank must see the same ties as the others.
-        if not (address := local.data_ptr()) and local.nbytes and (local.is_cpu or local.is_cuda):
-            raise UnsupportedValueError(f"the memory of {path} has been freed, so it has no values to save")
-        where: Any = address or (local.untyped_storage(), local.storage_offset())
-        if where in self._tied:  # rare, and only then is the rest worth looking at
-            where = (where, _view_of(local, shape))
-            first = self._tied[where[0]]
-            if tied := first if _view_of(first.local, first.shape) == where[1] else self._tied.get(where):
-                return tied.name
-        name = path
-        while name in self._names:
-            name += "'"
-        self._names.add(name)
-        self._tied[where] = leaf = Leaf(local, name, DTYPE_NAMES[local.dtype], shape, sharding, self.per_rank)
-        self.leaves.append(leaf)
-        return name
-
-    def _special(self, tensor: torch.Tensor, path: str) -> Node:
-        if torch.nn.parameter.is_lazy(tensor):
-            return ["lazy"]
-        if internals.is_fsdp1_parameter(tensor):
-            raise UnsupportedValueError(f"{path}: {internals.FSDP1_REFUSAL}")
-        parameter = isinstance(tensor, torch.nn.Parameter)
-        if subclasses.is_wrapper(tensor):
-            node = self._wrapper(tensor, path)
-        elif is_dtensor(tensor):
-            node = self._sharded(tensor, path)
-        elif type(plain := tensor.detach()) is torch.Tensor:
-            node = self.tensor(plain, path)
-        else:
-            raise _refusal(tensor, path)
-        if parameter or tensor.requires_grad:
-            return ["parameter" if parameter else "variable", node, tensor.requires_grad]
-        return node
-
-    def _sharded(self, dtensor: Any, path: str) -> Node:
-        try:
-            sharding = sharding_of(dtensor)
-        except UnsupportedValueError as error:
-            raise UnsupportedValueError(f"{path}: {error}") from None
-        local = internals.local_of(dtensor)
-        if type(local) not in (torch.Tensor, torch.nn.Parameter) or local.is_meta or local.layout is not torch.strided:
-            raise UnsupportedValueError(
-                f"{path} is a DTensor of a {type(local).__name__} on {local.device}, {local.layout}"
-            )
-        return self._part(local, dtensor.shape, sharding, path)
-
-    def _part(self, local: torch.Tensor, shape: torch.Size, sharding: Sharding, path: str) -> Node:
-        options = {"dtensor": True} | ({} if local.is_cpu else {"device": local.device.type})
-        return ["tensor", self._leaf(local, shape, sharding, path), options]
-
-    def _wrapper(self, tensor: torch.Tensor, path: str) -> Node:
-        try:
-            cls, parts, context, own_box = subclasses.flatten(tensor)
-        except UnsupportedValueError as error:
-            raise UnsupportedValueError(f"{path}: {error}") from None
-        inner = {}
-        for key, (local, shape, sharding) in parts.items():
-            name = f"{path}/{key}"
-            inner[key] = self._part(local, torch.Size(shape), sharding, name) if sharding else self.tensor(local, name)
-        outer: dict[str, Node] = {
-            "name": path,
-            "dtype": DTYPE_NAMES[tensor.dtype],
-            "shape": ["tuple", *tensor.shape],
-            "strides": ["tuple", *tensor.stride()],
-        }
-        if is_dtensor(tensor):
-            outer["dtensor"] = True
-        if own_box:
-            outer |= {"offsets": ["tuple", *own_box.offsets], "sizes": ["tuple", *own_box.sizes]}
-        return ["subclass", name_of(cls), inner, self.value(context, f"{path}/context", 1), outer]
-
-    def _in_parts(self, tensor: torch.Tensor, path: str) -> Node:
-        """Kinds that safetensors lacks are stored as the dense tensors that make them up."""
-        fields: list[Any]
-        if tensor.is_nested:
-            tag, fields = "nested", list(tensor.unbind())
-        elif tensor.is_mkldnn:
-            tag, fields = "mkldnn", [tensor.to_dense()]
-        elif tensor.is_quantized:
-            tag, fields = "quantized", [tensor.int_repr(), tensor.dtype, tensor.shape]
-            if tensor.qscheme() is torch.per_tensor_affine:
-                fields += [tensor.q_scale(), tensor.q_zero_point()]
-            else:
-                fields += [
-                    tensor.q_per_channel_scales(),
-                    tensor.q_per_channel_zero_points(),
-                    tensor.q_per_channel_axis(),
-                ]
-        elif tensor.layout is not torch.strided:
-            coalesced = tensor.layout is torch.sparse_coo and tensor.is_coalesced()
-            tag, fields = "sparse", [str(tensor.layout)[6:], tensor.shape, coalesced, *internals.sparse_parts(tensor)]
-        else:
-            raise UnsupportedValueError(f"{path} has the dtype {tensor.dtype}, which distckpt does not know")
-        return [tag, *[self.value(field, f"{path}/{index}") for index, field in enumerate(fields)]]
-
     def _other(self, value: Any, path: str, depth: int) -> Node:
         kind, name = type(value), type(value).__name__
         if kind is bytes or kind is bytearray:
@@ -273,7 +151,7 @@ class Encoder:
         """An instance of one of the program's classes, with `encode` applied to its contents."""
         described = objects.describe(value)
         if described is None:
-            raise _refusal(value, path)
+            raise refusal(value, path)
         name, kind = described
         try:
             contents, details = kind.split(value)
@@ -299,40 +177,3 @@ def array_bytes(array: "np.ndarray[Any, Any]") -> torch.Tensor | None:
     if not (array.flags.c_contiguous and array.flags.writeable and array.nbytes):
         return None
     return torch.from_numpy(np.asarray(array).reshape(-1).view(np.uint8))
-
-
-def _view_of(local: torch.Tensor, shape: tuple[int, ...]) -> object:
-    return local.dtype, shape, local.stride(), local.device
-
-
-def _options(tensor: torch.Tensor) -> dict[str, Node]:
-    options: dict[str, Node] = {} if tensor.is_cpu else {"device": tensor.device.type}
-    if (tensor.ndim >= 4 or not tensor.is_contiguous()) and not may_overlap(tensor.shape, tensor.stride()):
-        options["strides"] = ["tuple", *tensor.stride()]
-    return options
-
-
-def may_overlap(shape: tuple[int, ...], strides: tuple[int, ...]) -> bool:
-    """False if these strides only reorder the dimensions and leave gaps, so that each element has its own memory."""
-    reach = 1
-    for stride, size in sorted(zip(strides, shape, strict=True)):
-        if size == 0 or (size > 1 and stride < reach):
-            return True
-        reach += (size - 1) * stride
-    return False
-
-
-def _refusal(value: object, path: str) -> UnsupportedValueError:
-    cls = type(value)
-    kind = f"{cls.__module__}.{cls.__qualname__}".removeprefix("builtins.")
-    problem = f"{path} is a {kind}{' of objects' if cls is np.ndarray else ''}, which cannot be saved without pickle"
-    if isinstance(value, type):
-        problem = f"{path} is the class {value.__qualname__}, which is saved by its name only if it is registered"
-        cls = value
-    if has_only_attributes(cls) and cls is not object:
-        return UnsupportedValueError(
-            f"{problem}. To save it by its attributes, add to the script `{registration_line(cls)}`"
-        )
-    return UnsupportedValueError(
-        f"{problem}. Turn it into plain values, or call distckpt.register_type(cls, encode, decode)"
-    )

@@ -51,7 +51,7 @@ class Mentions:
         if type(node) is not list and type(node) is not dict:
             return 1, 0
         if id(node) not in self._extents:
-            parts = node if type(node) is list else node.values()
+            parts = node if isinstance(node, list) else node.values()
             extents = [(len(parts), 0)] if is_flat(parts) else [self._extent(part) for part in parts]
             self._extents[id(node)] = sum(size for size, _ in extents), 1 + max(nesting for _, nesting in extents)
         return self._extents[id(node)]

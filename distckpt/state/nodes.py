@@ -69,12 +69,15 @@ def live_children(value: Any) -> Mapping[Any, Any]:
     return value if isinstance(value, dict) else {}
 
 
-def tensors_in(value: Any, path: str) -> Iterator[tuple[str, torch.Tensor]]:
-    """The tensors in nested dicts, lists and tuples, with their paths."""
+def tensors_in(value: Any, path: str, searched: set[int] | None = None) -> Iterator[tuple[str, torch.Tensor]]:
+    """The tensors in nested dicts, lists and tuples, with their paths. A container counts only where it is first."""
+    searched = set() if searched is None else searched
     if isinstance(value, torch.Tensor):
         yield path, value
-    for key, item in live_children(value).items():
-        yield from tensors_in(item, f"{path}/{key}")
+    elif id(value) not in searched:
+        searched.add(id(value))
+        for key, item in live_children(value).items():
+            yield from tensors_in(item, f"{path}/{key}", searched)
 
 
 def paired_tensors(value: Any, node: Node) -> Iterator[tuple[torch.Tensor, Node]]:

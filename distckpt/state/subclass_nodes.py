@@ -66,12 +66,18 @@ class SavedSubclass:
             context = subclasses.context_for(cls, context, shape, sizes)
         strides = self.strides if sizes == shape else torch.empty(sizes, device="meta").stride()
         inner = {key: item.view(-1) if subclasses.is_flat_in(cls, key) else item for key, item in inner.items()}
-        local: torch.Tensor = cls.__tensor_unflatten__(inner, context, torch.Size(sizes), strides)
+        local: torch.Tensor
+        if cls is torch.Tensor:
+            local = inner[subclasses.ITSELF]
+        else:
+            local = cls.__tensor_unflatten__(inner, context, torch.Size(sizes), strides)
         if like is None:
             return local
         from torch.distributed.tensor import DTensor
 
-        return DTensor.from_local(local, like.device_mesh, like.placements, shape=like.shape, stride=self.strides)
+        mesh, placements = like.device_mesh, like.placements
+        sharded: torch.Tensor = DTensor.from_local(local, mesh, placements, shape=like.shape, stride=self.strides)
+        return sharded
 
 
 class InParts(LazyTensor):

@@ -7,6 +7,7 @@ cut. Then it can be resharded. Otherwise every rank stores its own, and only the
 
 import enum
 from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
 from math import prod
 from typing import Any, NamedTuple
 
@@ -35,6 +36,8 @@ _TORCHAO = {
     "Int8QuantizedTrainingLinearWeight": {"int_data": Cut.ALIGNED, "scale": Cut.ALIGNED},
     "WeightWithDynamicFloat8CastTensor": {"_tensor": Cut.ALIGNED, "_precomputed_scale": Cut.NONE},
 }
+_TORCHAO_QUANTIZES_FROM = 4096  # elements of a rank's part
+ITSELF = "local"  # names the inner tensor of a part that is an ordinary tensor
 # These only add behaviour to one inner tensor, which can therefore take their place.
 _ONLY_BEHAVIOUR = {"WeightWithDynamicFloat8CastTensor": "_tensor"}
 # These have the method too, but their inner tensors are not simply their values.
@@ -47,6 +50,13 @@ class Inner(NamedTuple):
     local: torch.Tensor
     shape: Shape  # of the whole
     sharding: Sharding | None
+
+
+@dataclass(frozen=True)
+class OwnPart:
+    """Marks a DTensor of which each rank is to store its part as it holds it."""
+
+    dtensor: torch.Tensor
 
 
 class Flattened(NamedTuple):
@@ -72,7 +82,7 @@ def is_wrapper(value: object) -> bool:
 def wrapper_class(name: str, *, moved: bool = True) -> Any:
     """The loaded class that a file names."""
     cls = find_class(name, moved=moved)
-    if not is_wrapper_class(cls):
+    if cls is not torch.Tensor and not is_wrapper_class(cls):
         raise StateMismatchError(f"the checkpoint names {name.replace(':', '.')}, which is not a tensor subclass")
     return cls
 
@@ -102,9 +112,34 @@ def plain_parts(tensor: torch.Tensor, name: str = "") -> Iterator[tuple[str, tor
             yield from plain_parts(local, f"{name}/{key}")
 
 
-def flatten(tensor: Any) -> Flattened:
-    """Of a wrapper, or of a DTensor of one. The context is that of the whole tensor, unless `own_box` is set."""
+def with_own_parts(optimizer: Any, state: dict[str, Any]) -> dict[str, Any]:
+    """An optimizer's state by parameter, with an `OwnPart` for each DTensor that only some ranks may have quantized.
+
+    torchao decides that from the size of each rank's part, so the parts of one tensor can be of different types.
+    """
+    if not any(name.startswith("torchao.optim.") for name in internals.lineage(type(optimizer))):
+        return state
+    block = getattr(optimizer, "block_size", 1)
+
+    def marked(value: Any) -> Any:
+        if not is_dtensor(value):
+            return value
+        shape, sharding = tuple(value.shape), sharding_of(value)
+        sizes = (prod(cell_box(shape, sharding.grid, cell).sizes) for cell in range(len(sharding.cells)))
+        quantized = {size >= _TORCHAO_QUANTIZES_FROM and size % block == 0 for size in sizes}
+        return OwnPart(value) if len(quantized) > 1 else value
+
+    return {name: {key: marked(value) for key, value in values.items()} for name, values in state.items()}
+
+
+def flatten(tensor: Any, *, own_part: bool = False) -> Flattened:
+    """Of a wrapper, or of a DTensor of one. The context is that of the whole tensor, unless `own_box` is set.
+
+    With `own_part` it always is. Then the DTensor may also be of an ordinary tensor, which is its one inner tensor.
+    """
     local: Any = internals.local_of(tensor) if is_dtensor(tensor) else tensor
+    if not is_wrapper(local):
+        return Flattened(torch.Tensor, {ITSELF: Inner(local, tuple(local.shape), None)}, None, outer_box(tensor))
     names, context = local.__tensor_flatten__()
     held = {name: getattr(local, name) for name in names}
     as_held = {name: Inner(inner, tuple(inner.shape), None) for name, inner in held.items()}
@@ -114,7 +149,7 @@ def flatten(tensor: Any) -> Flattened:
     cuts = cuts_of(type(local), {name: inner.shape for name, inner in as_held.items()}, tuple(local.shape))
     parts = {name: _as_part(inner, cuts.get(name), local.numel(), shape, sharding) for name, inner in held.items()}
     known = {name: part for name, part in parts.items() if part}
-    if len(known) < len(parts):
+    if own_part or len(known) < len(parts):
         return Flattened(type(local), as_held, context, outer_box(tensor))
     return Flattened(type(local), known, context_for(type(local), context, tuple(local.shape), shape), None)
 

@@ -14,7 +14,8 @@ from distckpt.format.geometry import Box, Shape
 from distckpt.format.manifest import Manifest, TensorRecord
 from distckpt.state import tensors
 from distckpt.state.decode import codec_named, decode, nodes_in, options_of
-from distckpt.state.encode import Node, may_overlap
+from distckpt.state.encode import Node
+from distckpt.state.encode_tensors import may_overlap
 from distckpt.state.identity import storage_of
 from distckpt.state.nodes import dense_name
 from distckpt.state.objects import check_class
@@ -174,7 +175,7 @@ class Targets:
     def _empty(self, shape: Shape, saved_strides: Node, dtype: torch.dtype, device: torch.device) -> torch.Tensor:
         """A slice keeps the gaps between its elements, within a limit: strides are only a claim in a file."""
         strides = tuple(saved_strides[1:]) if saved_strides else ()
-        if strides and len(strides) == len(shape) and prod(shape) and not may_overlap(shape, strides):
+        if strides and len(strides) == len(shape) and 0 not in shape and not may_overlap(shape, strides):
             span = 1 + sum((size - 1) * stride for size, stride in zip(shape, strides, strict=True))
             gaps = (span - prod(shape)) * dtype.itemsize
             if gaps <= self._room_for_gaps:

@@ -296,3 +296,22 @@ def test_a_missing_class_stops_a_resume_before_any_change(tmp_path):
     with pytest.raises(distckpt.StateMismatchError, match=r"this\.Other.*import it"):
         resume(tmp_path, state)
     assert "this" not in sys.modules and not state["weights"].any()
+
+
+@dataclasses.dataclass
+class Layer:
+    width: int = 1
+    phase: Phase = Phase.WARM
+
+
+@dataclasses.dataclass
+class Schema:
+    head: Layer | None = None
+    layers: list[Layer] = dataclasses.field(default_factory=list)
+
+
+def test_a_structured_config_keeps_its_schema(tmp_path):
+    saved = OmegaConf.structured(Schema(Layer(2), [Layer(3, Phase.COLD)]))
+    save(tmp_path, {"config": saved})
+    resume(tmp_path, {"config": (found := OmegaConf.structured(Schema))})
+    assert OmegaConf.to_object(found) == OmegaConf.to_object(saved)

@@ -154,6 +154,7 @@ def dequantized(optimizer):
 
 def save_sharded(rank, folder):
     continue_exactly(rank, folder / "uneven", ["AdamW4bit"], shard=True, rows=65)
+    continue_exactly(rank, folder / "mixed", ["AdamW8bit"], shard=True, rows=31)  # only 16 rows are enough to quantize
     continue_exactly(rank, folder, [*OPTIMIZERS, "int8"], shard=True)
     resume(folder / "uneven/AdamW4bit", state := torchao_state("AdamW4bit", 2, shard=True, rows=65)[1])
     return load_parts(rank, folder) | {"uneven": dequantized(state["optimizer"]).tolist()}
@@ -180,6 +181,8 @@ def test_torchao_under_fsdp2_continues_exactly_and_is_resharded(tmp_path):
             assert [row for part in parts for row in part[kind]] == whole.tolist()
     resume(tmp_path / "uneven/AdamW4bit", state := torchao_state("AdamW4bit", 2, rows=65)[1])
     assert dequantized(state["optimizer"]).tolist() == halves[0]["uneven"] + halves[1]["uneven"]
+    with pytest.raises(distckpt.StateMismatchError, match=r"optimizer/0\.weight/exp_avg is a OptimState8bit, whose"):
+        resume(tmp_path / "mixed/AdamW8bit", torchao_state("AdamW8bit", 2, rows=31)[1])
 
 
 @pytest.mark.slow

@@ -286,16 +286,25 @@ def test_a_failing_decode_function_is_not_taken_for_damage(tmp_path, registry):
             manager.peek("config")
 
 
-@pytest.mark.parametrize("pair", [lambda x: [x, x], lambda x: (x, x), lambda x: {"a": x, "b": x}, lambda x: [x] * 99])
+@dataclasses.dataclass
+class Pair:
+    first: object
+    second: object
+
+
+@pytest.mark.parametrize(
+    "pair", [lambda x: [x, x], lambda x: (x, x), lambda x: {"a": x, "b": x}, lambda x: [x] * 99, lambda x: Pair(x, x)]
+)
 def test_a_value_that_mentions_another_again_at_every_level_is_refused(tmp_path, pair):
     save(tmp_path, {"shared": {"few": pair(pair([1]))}})
     assert read(tmp_path, "shared") == {"few": pair(pair([1]))}
     value = [1]
     for _ in range(40):
         value = pair(value)
-    for state in ({"shared": {"many": value}}, {"shared": Holder(value)}):
+    optimizer = torch.optim.SGD([nn.Parameter(torch.ones(1))])  # the search for its parameter's name goes everywhere
+    for state in ({"shared": {"many": value}}, {"optimizer": optimizer, "shared": Holder(value)}):
         for call in (resume, save):
-            with pytest.raises(distckpt.CheckpointError, match="is mentioned so often"):
+            with pytest.raises(distckpt.CheckpointError, match=r"is mentioned so often|nested more than"):
                 call(tmp_path, state)
 
 
@@ -310,3 +319,13 @@ def test_long_lists_of_scalars_keep_every_value_and_the_moment_of_the_save(tmp_p
         manager.save(1)
         values[0].clear(), values[-1].clear()
     assert_same(read(tmp_path, "values"), make())
+
+
+def test_a_list_of_objects_may_be_both_an_entry_and_part_of_a_state_dict(tmp_path):
+    def make(value):
+        shared = [Holder(value)]
+        return {"list": shared, "outer": Holder(shared)}
+
+    save(tmp_path, make(1))
+    resume(tmp_path, state := make(2))
+    assert state["outer"].value[0] is state["list"][0] and state["list"][0].value == 1

@@ -13,6 +13,7 @@ from distckpt.state.nodes import paired_tensors
 from distckpt.state.optimizers import OptimizerView, is_plain_optimizer, shape_of
 from distckpt.state.placement import beside, like_present, unusual_placements
 from distckpt.state.plan import Finish, LoadPlan
+from distckpt.state.subclasses import with_own_parts
 from distckpt.state.tensors import is_dtensor
 from distckpt.state.wording import abridged
 
@@ -54,7 +55,7 @@ def encode_optimizer(walk: Walk, view: OptimizerView, path: str) -> Node:
             for position, (key, (group, parameter)) in enumerate(view.parameters.items())
             if key in owned
         },
-        "state": walk.value(state, path),
+        "state": walk.value(with_own_parts(view.inner, state), path),
         "other_state": walk.value(other_state, path),
         "frozen": {key: True for key, (_, parameter) in owned.items() if not parameter.requires_grad},
         "initial": dict(zip(labels, settings.moved_settings(view), strict=True)),

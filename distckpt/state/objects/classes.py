@@ -82,7 +82,8 @@ def _all_classes() -> list[type]:
     found: list[type] = [object]
     seen = {id(object)}
     for cls in found:
-        for subclass in type.__subclasses__(cls):
+        subclasses: list[type] = type.__subclasses__(cls)
+        for subclass in subclasses:
             if id(subclass) not in seen:
                 seen.add(id(subclass))
                 found.append(subclass)

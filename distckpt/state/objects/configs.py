@@ -126,9 +126,10 @@ def _assign(config: Any, contents: Any, path: Path, interpolations: dict[Path, s
     library = _library()
     raw = library.OmegaConf.to_container(config)
     with _writable(config):
-        if isinstance(raw, list):
-            del config[len(contents) :]
-            config.extend(literal(contents[len(raw) :]))
+        # Unlike an assignment, a merge turns a dict into the dataclass that a structured config declares for it.
+        if isinstance(raw, list) and len(raw) != len(contents):
+            config.merge_with(library.OmegaConf.create(literal(contents), flags={"allow_objects": True}))
+            return
         present = set(_keys(raw))
         for key in _keys(contents):
             here, saved = raw[key] if key in present else None, contents[key]
@@ -136,6 +137,8 @@ def _assign(config: Any, contents: Any, path: Path, interpolations: dict[Path, s
                 continue
             if type(here) is type(saved) and type(saved) in (dict, list):
                 _assign(config[key], saved, (*path, key), interpolations)
+            elif isinstance(raw, dict) and type(saved) in (dict, list) and here in (None, _MISSING):
+                config.merge_with(library.OmegaConf.create({key: literal(saved)}, flags={"allow_objects": True}))
             else:
                 config[key] = literal(saved)
 

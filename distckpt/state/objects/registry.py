@@ -3,8 +3,10 @@
 from collections.abc import Callable
 from typing import Any, NamedTuple, TypeVar
 
-from distckpt.errors import StateMismatchError
-from distckpt.state.objects.classes import BY_ATTRIBUTES
+import numpy as np
+
+from distckpt.errors import StateMismatchError, UnsupportedValueError
+from distckpt.state.objects.classes import BY_ATTRIBUTES, registration_line
 from distckpt.state.objects.records import has_only_attributes
 
 Class = TypeVar("Class", bound=type)
@@ -50,3 +52,20 @@ def codec_named(name: str) -> Codec:
             f"the checkpoint holds a {name}: call distckpt.register_type for it, with its two functions, before loading"
         )
     return (codecs or alike)[0]
+
+
+def refusal(value: object, path: str) -> UnsupportedValueError:
+    """The error for a value that cannot be saved, with the way to register its type."""
+    cls = type(value)
+    kind = f"{cls.__module__}.{cls.__qualname__}".removeprefix("builtins.")
+    problem = f"{path} is a {kind}{' of objects' if cls is np.ndarray else ''}, which cannot be saved without pickle"
+    if isinstance(value, type):
+        problem = f"{path} is the class {value.__qualname__}, which is saved by its name only if it is registered"
+        cls = value
+    if has_only_attributes(cls) and cls is not object:
+        return UnsupportedValueError(
+            f"{problem}. To save it by its attributes, add to the script `{registration_line(cls)}`"
+        )
+    return UnsupportedValueError(
+        f"{problem}. Turn it into plain values, or call distckpt.register_type(cls, encode, decode)"
+    )
