@@ -29,6 +29,15 @@ def launch(arguments: Sequence[str]) -> int:
     """Do as `torchrun` would with these arguments, and return its exit status. Call it once in a process."""
     parser = torchrun.get_args_parser()
     parser.prog, parser.description = "distckpt run", "torchrun, with restarts in about a second."
+    parser.add_argument(
+        "--deadline-status",
+        type=int,
+        choices=range(256),
+        metavar="N",
+        default=1,
+        help="The exit status when the job has stopped for its deadline, so that a scheduler can tell that from a "
+        "failure. If the deadline had passed before this launcher started, the status is 1.",
+    )
     options = parser.parse_args(arguments)
     os.environ[messages.PID_VARIABLE] = str(os.getpid())
     torchrun_api.LocalElasticAgent = Agent  # type: ignore[attr-defined, misc]
@@ -37,9 +46,9 @@ def launch(arguments: Sequence[str]) -> int:
     except (ChildFailedError, SignalException) as error:
         print(error, file=sys.stderr)
         return 1
-    except _PastDeadline:
+    except _PastDeadline as stop:
         log.warning("The job has reached its deadline, so it is not restarted.")
-        return 1
+        return 1 if stop.from_the_start else int(options.deadline_status)
     finally:
         _finish()
     return 0
@@ -56,6 +65,9 @@ def _finish() -> None:
 class _PastDeadline(BaseException):
     """Takes the agent out of its loop of restarts. It is no Exception, which torchrun would report as its own crash."""
 
+    def __init__(self, from_the_start: bool) -> None:
+        self.from_the_start = from_the_start
+
 
 class Agent(LocalElasticAgent):
     """torchrun's agent for one node. It forks the ranks, kills frozen ones, and does not restart after a deadline.
@@ -65,7 +77,9 @@ class Agent(LocalElasticAgent):
     """
 
     def __init__(self, spec: WorkerSpec, *arguments: Any, **keywords: Any) -> None:
+        self._started = time.time()
         self._deadline: float | None = None
+        self._first_deadline: float | None = None
         self._frozen: set[int] = set()  # ranks of this attempt that the other nodes have not been told about
         self._server = ForkServer([spec.entrypoint, *spec.args])
         self._inbox = messages.Inbox(
@@ -88,19 +102,28 @@ class Agent(LocalElasticAgent):
             self._server.give_up("this version of torch starts them in a way that distckpt does not know")
         internals.skip_last_call_for_same_nodes()
         try:
-            return super().run(*arguments, **keywords)
+            result = super().run(*arguments, **keywords)
         finally:
             self._server.close()
             self._share_frozen_ranks()
+        if result is not None and result.is_failed():
+            self._raise_if_past_deadline()
+        return result
 
     def _between_attempts(self) -> None:
         self._share_frozen_ranks()
-        if self._deadline is not None and time.time() >= self._deadline:
-            raise _PastDeadline
+        self._raise_if_past_deadline()
         self._server.prepare()
+
+    def _raise_if_past_deadline(self) -> None:
+        self._inbox.drain()
+        if self._deadline is not None and time.time() >= self._deadline:
+            raise _PastDeadline(self._first_deadline is not None and self._first_deadline < self._started)
 
     def _on_deadline(self, deadline: float | None) -> None:
         self._deadline = deadline
+        if self._first_deadline is None:
+            self._first_deadline = deadline
 
     def _on_frozen(self, ranks: list[int]) -> None:
         self._frozen.update(ranks)

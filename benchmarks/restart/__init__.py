@@ -1,0 +1,1 @@
+"""The time from a kill to the next completed step."""
