@@ -28,7 +28,7 @@ _CONFIG_KEY = re.compile(
     r"|hyper_?param(eter)?s)([_.-].*)?",
     re.IGNORECASE,
 )
-_CONFIG_CLASS = re.compile(r"[\w.<>]*(Config|Configuration|Cfg|CfgNode|Args|Arguments|Options|Settings|Params)")
+_CONFIG_CLASS = re.compile(r"[\w.:<>]*(Config|Configuration|Cfg|CfgNode|Args|Arguments|Options|Settings|Params)")
 _BLANK = re.compile(r"None|False|True|-?[01](\.0)?|-?inf|''|\[\]|\(\)")  # what counters and records start from
 
 _initial: Any = WeakIdKeyDictionary()  # optimizer -> for each group, its settings as text when first seen

@@ -315,3 +315,10 @@ def test_a_structured_config_keeps_its_schema(tmp_path):
     save(tmp_path, {"config": saved})
     resume(tmp_path, {"config": (found := OmegaConf.structured(Schema))})
     assert OmegaConf.to_object(found) == OmegaConf.to_object(saved)
+
+
+def test_an_overridden_setting_is_told_under_any_key(tmp_path, caplog):
+    save(tmp_path, {"run": Config(1), "hydra": OmegaConf.create({"epochs": 1})})
+    resume(tmp_path, {"run": Config(2), "hydra": OmegaConf.create({"epochs": 2})})
+    assert "run: the checkpoint overrides width=4 with 2" in caplog.text
+    assert "hydra: the checkpoint overrides epochs=2 with 1" in caplog.text
