@@ -33,6 +33,11 @@ spec:
         - name: rendezvous
           image: registry.example.com/train:latest
           command: [python, launch/rendezvous.py, 0.0.0.0]
+          resources:
+            requests:
+              cpu: 500m
+              memory: 1Gi
+              ephemeral-storage: 1Gi
           readinessProbe:
             tcpSocket:
               port: 29400
@@ -94,7 +99,13 @@ spec:
           envFrom:
             - secretRef:
                 name: train-storage
+          # A pod that uses more than it requests is the first to be evicted from a node that runs short, and then
+          # gets no time to save. These suit the example; docs/launching.md says how to size them.
           resources:
+            requests:
+              cpu: "16"
+              memory: 64Gi
+              ephemeral-storage: 32Gi
             limits:
               nvidia.com/gpu: 8
           volumeMounts:

@@ -30,8 +30,8 @@ table inet forgetful {
 
 
 @cache
-def _refusal():
-    command = ["unshare", "--map-root-user", "--net", "--uts", "--mount", "sh", "-ec"]
+def _refusal(*unshare):
+    command = [*unshare, "--net", "--uts", "--mount", "sh", "-ec"]
     script = "ip link add type bridge; ip link add type veth; hostname probe; mount --bind /dev/null /etc/hosts"
     try:
         result = subprocess.run([*command, script], env=ENVIRONMENT, capture_output=True, text=True)
@@ -78,18 +78,22 @@ class Host:
 
 
 class Network:
-    """A context manager. It skips the test where this machine does not allow namespaces."""
+    """A context manager. It skips the test where this machine does not allow namespaces.
 
-    def __init__(self, folder):
+    The namespaces belong to a user namespace, which takes no privilege, unless the test needs the `real_root`.
+    """
+
+    def __init__(self, folder, *, real_root=False):
+        self._unshare = ["unshare"] if real_root else ["unshare", "--map-root-user"]
         self._folder = folder
         self._keepers = []
         self._switches = set()
         self.hosts = []
 
     def __enter__(self):
-        if reason := _refusal():
-            pytest.skip(f"needs network namespaces: {reason}")
-        self.switch = self._start(["unshare", "--map-root-user"])
+        if reason := _refusal(*self._unshare):
+            pytest.skip(f"needs network namespaces, by {' '.join(self._unshare)}: {reason}")
+        self.switch = self._start(self._unshare)
         return self
 
     def __exit__(self, *_):

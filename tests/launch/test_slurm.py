@@ -1,0 +1,90 @@
+"""launch/slurm.sbatch under a real SLURM."""
+
+import re
+import sys
+from pathlib import Path
+
+import pytest
+
+import distckpt
+from tests.support.network import Network
+from tests.support.slurm import CPUS, Slurm, wait_until
+
+pytestmark = [pytest.mark.slow, pytest.mark.timeout(600)]
+SBATCH = Path(__file__).parents[2] / "launch" / "slurm.sbatch"
+TRAINING = Path(__file__).with_name("slurm_job.py")
+ENDED = ("PENDING", "COMPLETED", "FAILED", "CANCELLED", "TIMEOUT", "PREEMPTED")  # a requeued job is pending
+
+
+@pytest.fixture
+def slurm(tmp_path):
+    with Network(tmp_path, real_root=True) as network, Slurm(network, tmp_path) as slurm:
+        yield slurm
+
+
+class SubmittedJob:
+    def __init__(self, slurm, folder, *command):
+        self.slurm, self.folder = slurm, folder
+        options = ["--parsable", f"--chdir={folder}", "--output=job.out", "--gpus-per-node=0", "--cpus-per-task=4"]
+        self.id = slurm.run("sbatch", *options, SBATCH, "--nproc-per-node=1", *command)
+
+    @property
+    def output(self):
+        path = self.folder / "job.out"
+        return path.read_text() if path.exists() else ""
+
+    def wait_for(self, pattern):
+        return wait_until(lambda: re.search(pattern, self.output, re.S), lambda: self.output + self.slurm.logs())
+
+    def outcome(self):
+        """The state in which the running attempt ends, and how often the job was requeued."""
+
+        def ended():
+            job = self.slurm.show_job(self.id)
+            return job["JobState"] in ENDED and (job["JobState"], int(job["Restarts"]))
+
+        return wait_until(ended, lambda: self.output)
+
+    def stopped_step(self, reason):
+        """The step of the last stop, which must be the newest checkpoint, with the right contents."""
+        step, found = re.findall(r"stopped after step (\d+): (\w+)", self.output)[-1]
+        checkpoint = distckpt.open_checkpoint(self.folder / "run")
+        assert (checkpoint.info.step, found) == (int(step), reason), self.output
+        assert checkpoint.read("total").item() == 2 * int(step)
+        return int(step)
+
+
+def test_a_job_outlives_a_preemption_and_a_failed_rank_and_ends_when_asked(slurm, tmp_path):
+    job = SubmittedJob(slurm, tmp_path, TRAINING, tmp_path)
+    job.wait_for("reached step")
+    assert "CPUs=8 " in slurm.run("scontrol", "show", "step", f"{job.id}.0")
+
+    slurm.run(
+        "sbatch", "--partition=urgent", "--nodes=2", f"--ntasks-per-node={CPUS}", f"--chdir={tmp_path}", "--wrap=:"
+    )
+    assert job.outcome() == ("PENDING", 1), job.output
+    step = job.stopped_step("SIGTERM")
+
+    resumed = f"resumed step {step}\n.*reached step"
+    job.wait_for(resumed)
+    (tmp_path / "die").touch()
+    job.wait_for(f"{resumed}.*{resumed}")
+
+    slurm.run(sys.executable, "-m", "distckpt", "request", "stop", tmp_path / "run")
+    assert job.outcome() == ("COMPLETED", 1), job.output
+    assert job.stopped_step("request") > step
+
+
+def test_a_job_saves_and_is_requeued_before_its_time_limit(slurm, tmp_path):
+    job = SubmittedJob(slurm, tmp_path, TRAINING, tmp_path)
+    end = job.wait_for(r"ends at (\d+)\n.*reached step")[1]
+    assert end == slurm.run("env", "SLURM_TIME_FORMAT=%s", "squeue", "--noheader", "--format=%e")
+    slurm.run("scontrol", "update", f"JobId={job.id}", "TimeLimit=9")
+    assert job.outcome() == ("PENDING", 1), job.output
+    job.stopped_step("SIGTERM")
+
+
+def test_a_job_that_keeps_failing_is_not_requeued(slurm, tmp_path):
+    job = SubmittedJob(slurm, tmp_path, "--max-restarts=0", "--no-python", "sh", "-c", 'echo "$0"; exit 75', "a; $b")
+    job.wait_for(r"a; \$b\n")
+    assert job.outcome() == ("FAILED", 0), job.output
