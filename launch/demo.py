@@ -16,7 +16,7 @@ PROGRESS = ("starting after", "step ", "saved step", "final weights")
 
 
 def train(folder: Path, size: str, steps: int, kill: bool) -> str:
-    """Run train.py under torchrun, show its progress, and return all that it printed."""
+    """Run train.py under `distckpt run`, show its progress, and return all that it printed."""
     command = [HERE / "one_node.sh", "--nproc-per-node=2", HERE / "train.py", "--device=cpu", f"--folder={folder}"]
     command += [f"--size={size}", f"--steps={steps}", f"--every={steps // 4}", f"--log-every={steps // 12}"]
     environment = {**os.environ, "PATH": f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"}
@@ -29,10 +29,10 @@ def train(folder: Path, size: str, steps: int, kill: bool) -> str:
             if kill and line.startswith("step ") and "saved step" in output:
                 victim = max(run.children(), key=lambda worker: worker.pid)
                 victim.kill()
-                print(f"  ** killed a rank (kill -9 {victim.pid}); torchrun starts both again", flush=True)
+                print(f"  ** killed a rank (kill -9 {victim.pid}); distckpt run starts both again", flush=True)
                 kill = False
     if run.returncode:
-        sys.exit(f"{output}\nFAILED: torchrun exited with status {run.returncode}")
+        sys.exit(f"{output}\nFAILED: distckpt run exited with status {run.returncode}")
     return output
 
 

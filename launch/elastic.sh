@@ -13,9 +13,6 @@ if (($# < 4)); then
     exit 2
 fi
 
-# A shared store outlives a restart, and the new ranks would find the dead ranks' addresses in it.
-export TORCH_DISABLE_SHARE_RDZV_TCP_STORE=1
-
 # Each node that is lost costs every other node one restart.
-exec torchrun --rdzv-backend c10d --rdzv-endpoint "$1" --rdzv-id "$2" --rdzv-conf is_host=0 \
+exec distckpt run --rdzv-backend c10d --rdzv-endpoint "$1" --rdzv-id "$2" --rdzv-conf is_host=0 \
     --nnodes "$3" --nproc-per-node auto --max-restarts 100 "${@:4}"

@@ -7,7 +7,4 @@
 # Options given here override the defaults below.
 set -euo pipefail
 
-# A shared store outlives a restart, and the new ranks would find the dead ranks' addresses in it.
-export TORCH_DISABLE_SHARE_RDZV_TCP_STORE=1
-
-exec torchrun --standalone --local-addr 127.0.0.1 --nproc-per-node auto --max-restarts 3 "$@"
+exec distckpt run --standalone --local-addr 127.0.0.1 --nproc-per-node auto --max-restarts 3 "$@"

@@ -7,6 +7,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 
 from benchmarks.drill.cluster import Cluster, Node, alive
+from distckpt.launcher.server import PROCESS_NAME
 
 PATIENCE = 240  # seconds for any one thing to happen
 KINDS = ("wipe", "cut", "replace")
@@ -71,7 +72,8 @@ class Progress:
 def inject(progress: Progress, kind: str, victim: Node) -> dict:
     """Cause one fault, wait until the job trains again, and return what that cost."""
     cluster, earlier = progress.cluster, len(progress.starts)
-    survivors = [rank for node in cluster.nodes if node is not victim for rank in node.agent.children()]
+    children = [child for node in cluster.nodes if node is not victim for child in node.agent.children()]
+    survivors = [child for child in children if child.name() != PROCESS_NAME]  # the fork server stays
     began = time.monotonic()
     if kind == "wipe":
         cluster.destroy(victim)

@@ -7,9 +7,12 @@ import socket
 import time
 from importlib import import_module
 from importlib.util import find_spec
+from pathlib import Path
 
 from distckpt.launcher import script
 
+PROCESS_NAME = "distckpt-server"  # in `top` and `pgrep`, since the ranks have the same command line
+_NAME_FILE = Path("/proc/self/comm")
 # torch imports its compiler when the first optimizer is made, which takes as long again as torch itself.
 _PRELOADED = ("numpy.random", "torch", "torch._dynamo", "torch.distributed.fsdp", "distckpt.manager")
 # Open once the driver for CUDA, ROCm or XPU has been initialised. No driver works in a fork after that.
@@ -18,6 +21,8 @@ _DRIVER_FILES = ("/dev/nvidia-uvm", "/dev/kfd", "/dev/dri/")
 
 def main(control_fd: int) -> None:
     """Returns in the server when the launcher has ended, and in a rank when its script has."""
+    pythons_name = _NAME_FILE.read_text().removesuffix("\n")
+    _NAME_FILE.write_text(PROCESS_NAME)
     with socket.socket(fileno=control_fd) as control:
         _preload()
         reason = _why_unsafe()
@@ -25,6 +30,7 @@ def main(control_fd: int) -> None:
         descriptors = None if reason else _serve(control)
     if descriptors is None:
         os._exit(0)  # torch's exit functions are the ranks' business
+    _NAME_FILE.write_text(pythons_name)
     link_fd, stdout, stderr = descriptors
     with socket.socket(fileno=link_fd) as link, link.makefile() as lines:
         command, environment = json.loads(lines.readline())

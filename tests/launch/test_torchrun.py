@@ -1,4 +1,4 @@
-"""The launch scripts under real torchrun."""
+"""The launch scripts under the real launcher."""
 
 import json
 import re
@@ -59,7 +59,7 @@ def test_sigterm_saves_the_step_that_was_running(tmp_path):
         processes = family(job)
         job.terminate()
         output = job.communicate()[0]
-    assert len(processes) == 5  # torchrun, two ranks and their loaders' workers
+    assert len(processes) == 6  # the launcher, its fork server, two ranks and their loaders' workers
     assert not any(map(alive, processes))
     assert job.returncode != 0
     last = distckpt.open_checkpoint(folder)

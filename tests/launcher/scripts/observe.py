@@ -8,6 +8,7 @@ import random
 import signal
 import sys
 import threading
+from pathlib import Path
 
 from records import RANK, record
 
@@ -17,6 +18,7 @@ seen = {
     "main": [__name__, __file__, __package__, __spec__ and __spec__.name, vars(sys.modules["__main__"]) is globals()],
     "arguments": [sys.argv, sys.orig_argv],
     "path": list(sys.path),
+    "name": Path("/proc/self/comm").read_text(),
     "folder": os.getcwd(),
     "environment": dict(os.environ),
     "files": sorted(os.listdir("/proc/self/fd")),
