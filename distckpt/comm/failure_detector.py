@@ -163,8 +163,16 @@ class FailureDetector:
 
     def fail(self, reason: str) -> NoReturn:
         """Tell all ranks, and raise the first failure that this rank knows of."""
-        self._on_failure(self.rank, Failure(reason))
+        self.give_up(reason)
         raise PeerError(self.failure)
+
+    def give_up(self, reason: str) -> None:
+        """Make every wait fail, on all ranks."""
+        self._on_failure(self.rank, Failure(reason))
+
+    def departure(self) -> str | None:
+        """For messages: which rank has closed its manager, if any has."""
+        return f"rank {self._first_departure.rank} has left" if self._first_departure else None
 
     def close(self) -> None:
         """Say how far this rank got, so that whoever expects more of it fails at once, and nobody else does."""
@@ -217,7 +225,7 @@ class FailureDetector:
         self._on_failure(self.rank, Failure(reason))
 
     def _on_roll_call(self, sender: int, call: RollCall) -> None:
-        activity = self._activity(call.channel)
+        activity = self.activity(call.channel)
         if self.rank != 0:
             self.star.send(RollCallAnswer(activity))
         elif self._roll_call is None:
@@ -234,7 +242,8 @@ class FailureDetector:
             self._on_failure(0, Failure(f"{call.complaint}: {_diagnose(self.world, call.answers)}"))
             self._roll_call = None
 
-    def _activity(self, channel: str) -> str:
+    def activity(self, channel: str) -> str:
+        """What the thread of this channel is doing: WAITING for a peer, in STORAGE, or AWAY."""
         waits = list(self._waiting.values())
         if channel in waits:
             return WAITING

@@ -47,7 +47,7 @@ class Star:
         self._closed = False
 
     def subscribe(self, kind: type[T], handle: Callable[[int, T], None]) -> None:
-        """Have `handle(sender, message)` called for each message of this kind. Subscribe before `start`."""
+        """Have `handle(sender, message)` called for each message of this kind. Subscribe before any rank sends one."""
         self._subscribers[kind].append(handle)
 
     def start(self, links: dict[int, socket.socket], poll: Callable[[], None]) -> None:
@@ -129,4 +129,4 @@ class Star:
             return Disconnected(timed_out=False)
         except OSError:
             return Disconnected(timed_out=True)
-        return None if data is None else decode(data, self._subscribers)
+        return None if data is None else decode(data, list(self._subscribers))

@@ -12,7 +12,7 @@ from typing import Any
 import psutil
 from torch.distributed import DistError
 from torch.distributed import run as torchrun
-from torch.distributed.elastic.agent.server import WorkerSpec
+from torch.distributed.elastic.agent.server.api import WorkerSpec
 from torch.distributed.elastic.agent.server.local_elastic_agent import LocalElasticAgent
 from torch.distributed.elastic.multiprocessing.api import SignalException
 from torch.distributed.elastic.multiprocessing.errors import ChildFailedError, record
@@ -40,7 +40,7 @@ def launch(arguments: Sequence[str]) -> int:
     )
     options = parser.parse_args(arguments)
     os.environ[messages.PID_VARIABLE] = str(os.getpid())
-    torchrun_api.LocalElasticAgent = Agent  # type: ignore[attr-defined, misc]
+    torchrun_api.LocalElasticAgent = Agent  # type: ignore[attr-defined]
     try:
         record(torchrun.run)(options)
     except (ChildFailedError, SignalException) as error:
@@ -133,9 +133,9 @@ class Agent(LocalElasticAgent):
         """Tell the other nodes, for one whose ranks are all frozen has nobody else to tell it."""
         self._inbox.drain()
         frozen, self._frozen = self._frozen, set()
-        if frozen and self._meeting.store:
+        if frozen and (store := self._meeting.store):
             with suppress(DistError):  # the store's host is gone, which torchrun is about to report
-                self._meeting.store.append("frozen", "".join(f"{rank} " for rank in frozen))
+                store.append("frozen", "".join(f"{rank} " for rank in frozen))  # type: ignore[attr-defined]
 
     def _kill_reported_ranks(self) -> None:
         store = self._meeting.store
