@@ -19,6 +19,8 @@ from typing import Any
 
 import torch
 
+from distckpt.checkpointer.core import Checkpointer
+from distckpt.checkpointer.options import Options
 from distckpt.comm import Cluster
 from distckpt.comm.channel import Channel
 from distckpt.comm.failure_detector import FailureDetector
@@ -29,7 +31,6 @@ from distckpt.format.schema import parse, to_json
 from distckpt.format.shard import BLOCK, blocks_in
 from distckpt.restore.plan import Needs, find_extents, needs_of, plan_transfers
 from distckpt.save.memory import SHARD_BYTES
-from distckpt.save.options import Options, start_saver
 from distckpt.save.plan import Description, Plan, PlannedShard, cut_into_shards, group_tensors, make_plan
 
 
@@ -142,13 +143,12 @@ def messages(world: int) -> dict[str, int]:
         with Cluster(watch, connect(watch, store, "scale"), list(range(world))) as cluster:
             # The threads share their generators, so `own` is what gives every rank a file to write.
             state = {"weights": {str(index): torch.ones(64) for index in range(10)}, "own": torch.full((64,), rank)}
-            saver = start_saver(cluster, folder, None, state, Options.checked(1, 1, None, False))
+            checkpointer = Checkpointer(cluster, folder, state, Options(keep=1))
+            tracked = checkpointer.track(state)
             for step in (1, 2):
-                saver.save(state, step, None, False)
-                saver.await_writer()
+                checkpointer.save(tracked, step, blocking=True)
                 (steady.add if step == 1 else steady.discard)(rank)
-            saver.wait()
-            saver.release()
+            checkpointer.close()
 
     Channel.send = counted  # type: ignore[method-assign]
     try:

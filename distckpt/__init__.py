@@ -4,6 +4,7 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from distckpt.checkpointer.pending import PendingSave as PendingSave
     from distckpt.data import ResumableLoader as ResumableLoader
     from distckpt.errors import CheckpointError as CheckpointError
     from distckpt.errors import CheckpointNotFoundError as CheckpointNotFoundError
@@ -16,8 +17,7 @@ if TYPE_CHECKING:
     from distckpt.restore.checkpoint import Checkpoint as Checkpoint
     from distckpt.restore.checkpoint import open_checkpoint as open_checkpoint
     from distckpt.run.catalog import CheckpointInfo as CheckpointInfo
-    from distckpt.run.catalog import list_checkpoints as list_checkpoints
-    from distckpt.save.pending import PendingSave as PendingSave
+    from distckpt.run.run import list_checkpoints as list_checkpoints
     from distckpt.state.objects.registry import register_type as register_type
     from distckpt.state.wrappers import PerRank as PerRank
     from distckpt.state.wrappers import Trainable as Trainable
@@ -37,12 +37,12 @@ _HOMES = {
     "Preempted": "errors",
     "StateMismatchError": "errors",
     "CheckpointInfo": "run.catalog",
-    "list_checkpoints": "run.catalog",
+    "list_checkpoints": "run.run",
     "CheckpointManager": "manager",
     "Keep": "policy",
     "Checkpoint": "restore.checkpoint",
     "open_checkpoint": "restore.checkpoint",
-    "PendingSave": "save.pending",
+    "PendingSave": "checkpointer.pending",
     "register_type": "state.objects.registry",
     "PerRank": "state.wrappers",
     "Trainable": "state.wrappers",

@@ -25,6 +25,10 @@ class UnreachableError(CheckpointError):
     """Storage did not answer, or refused. What it holds may be perfectly good."""
 
 
+class InterruptedSaveError(CheckpointError):
+    """Ctrl-C cut the copy of the state short, so that save is lost. The next `save` does not raise it."""
+
+
 class UnsupportedValueError(CheckpointError, TypeError):
     """The state holds something that cannot be saved exactly."""
 
@@ -34,7 +38,7 @@ class InvalidArgumentError(CheckpointError, ValueError):
 
 
 class Preempted(SystemExit):
-    """`maybe_save` saved durably, and the job is to stop.
+    """`maybe_save` saved durably, and the job is to stop. `close` raises it too, for a signal that came too late.
 
     `reason` is "SIGTERM", "SIGUSR1", "deadline" or "request". The exit status is 143, so that a scheduler sees an
     unfinished job, except after an operator's request, where it is 0 so that nothing restarts the job.

@@ -10,8 +10,10 @@ from distckpt.cli.options import Entry, Folders, Json, Metric, Mode, Sources, St
 from distckpt.cli.view import View, step_number
 from distckpt.errors import CheckpointError
 from distckpt.format.manifest import Commit
-from distckpt.run.catalog import CheckpointInfo
+from distckpt.run import requests
 from distckpt.run.folder import shard_name
+from distckpt.run.labels import set_aside_folders
+from distckpt.run.stored import StoredCheckpoint
 
 
 def list_(folders: Folders, json: Json = False) -> None:
@@ -19,7 +21,7 @@ def list_(folders: Folders, json: Json = False) -> None:
     view = View.of(folders)
     catalog, problems = view.catalog, list(view.catalog.problems)
     try:
-        line, resumed = {commit.id for commit in catalog.line()}, view.resumed()
+        line, resumed = {commit.id for commit in catalog.line()}, next(filter(catalog.is_whole, catalog.line()), None)
     except CheckpointError as error:
         line, resumed = set(catalog.folders), None
         problems = sorted({*problems, str(error)})
@@ -34,8 +36,15 @@ def list_(folders: Folders, json: Json = False) -> None:
     others = [
         {"folder": name, "status": "unreadable" if name in unreadable else "incomplete"} for name in catalog.uncommitted
     ]
+    waiting: list[dict[str, Any]] = [
+        {"request": each.kind, "age": None if each.posted is None else round(time.time() - each.posted, 3)}
+        for folder in view.run.folders.values()
+        for each in requests.pending(folder.storage)
+    ]
+    set_aside = set_aside_folders(view.run)
     if json:
-        return display.emit({"checkpoints": checkpoints, "uncommitted": others, "problems": problems})
+        document = {"checkpoints": checkpoints, "uncommitted": others, "problems": problems}
+        return display.emit({**document, "requests": waiting, "set_aside": set_aside})
     notes = {"unreadable": "unreadable manifest", "incomplete": "incomplete: being written, or left by a failed save"}
     rows = [*map(_row, checkpoints)]
     rows += [
@@ -43,13 +52,18 @@ def list_(folders: Folders, json: Json = False) -> None:
     ]
     display.table([">step", ">age", ">size", ">ranks", "metrics", "pin", "status"], rows)
     if not rows:
-        display.say(f"{view.where} holds no checkpoint")
+        display.say(f"{view.run.where} holds no checkpoint")
+    for path in set_aside:
+        display.say(f"a pinned checkpoint whose step was saved anew is kept in {path}")
+    for each in waiting:
+        made = "" if each["age"] is None else f", made {display.age(each['age'])} ago,"
+        display.say(f"a request to {each['request']}{made} has not been served: `request cancel` takes it back")
     for problem in problems:
         display.complain("warning", problem)
 
 
 def _summary(view: View, commit: Commit) -> dict[str, Any]:
-    info = CheckpointInfo.of(commit, view.path(commit))
+    info = view.run.info(view.catalog, commit)
     return {**vars(info), "created": info.created.isoformat(), "age": round(time.time() - commit.created, 3)}
 
 
@@ -106,7 +120,11 @@ def show(
 
 
 def _files(view: View, commit: Commit) -> list[dict[str, Any]]:
-    shards = zip(view.manifest(commit)[1].shards, view.catalog.holders(commit), strict=True)
+    shards = zip(
+        StoredCheckpoint.fetch(view.run, view.catalog, commit).manifest.shards,
+        view.catalog.holders(commit),
+        strict=True,
+    )
     return [
         {"name": shard_name("", commit.id, number), "nbytes": shard.size, "copies": len(places)}
         for number, (shard, places) in enumerate(shards)

@@ -10,7 +10,7 @@ import torch
 from distckpt.errors import CheckpointError
 from distckpt.publish.sources import tensors_of
 from distckpt.publish.writers import pieces
-from distckpt.run.catalog import is_checkpoint
+from distckpt.run.run import is_checkpoint
 from distckpt.state.lazy import LazyTensor
 from distckpt.weights import Source, is_fetched
 from distckpt.weights.entries import children, dotted

@@ -4,7 +4,7 @@ import json
 from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import Future
 from dataclasses import dataclass
-from typing import Any, TypeVar
+from typing import TypeVar
 
 from distckpt import errors
 from distckpt.background import spawn
@@ -37,11 +37,6 @@ class _Failure:
 @dataclass(frozen=True)
 class _Flag:
     value: bool
-
-
-@dataclass(frozen=True)
-class _Untyped:
-    value: Any
 
 
 class Gathered:
@@ -123,20 +118,6 @@ class Group:
     def on_any_rank(self, name: str, condition: Callable[[], bool]) -> bool:
         """Collective. Whether the condition holds on at least one rank."""
         return _Flag(True) in self.all_gather(name, lambda: [_Flag(condition())]).distinct(_Flag)
-
-    def agree_on_parts(self, function: Callable[[], Iterable[Any]]) -> list[tuple[Any, Ranks]]:
-        gathered = self.all_gather("untyped", lambda: map(_Untyped, function()))
-        return [(part.value, ranks) for part, ranks in gathered.with_ranks(_Untyped)]
-
-    def agree(self, function: Callable[[], Any]) -> list[Any]:
-        gathered = self.all_gather("untyped", lambda: [_Untyped(function())])
-        return [part.value for part in gathered.by_rank(_Untyped).values()]
-
-    def together(self, function: Callable[[], T]) -> T:
-        return self.run_on_all("untyped", function)
-
-    def gather(self, value: Any) -> list[Any]:
-        return self.agree(lambda: value)
 
     def broadcast(self, buffer: memoryview, root: int, ranks: Sequence[int] | None = None) -> None:
         """Pass `buffer` from `root` along a chain of `ranks`. Consecutive broadcasts keep all links busy at once."""

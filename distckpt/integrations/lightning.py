@@ -21,7 +21,7 @@ from distckpt.errors import InvalidArgumentError
 from distckpt.integrations import named_files
 from distckpt.integrations.lightning_exchange import send_to_rank_zero
 from distckpt.integrations.lightning_values import check_savable, from_entries, to_entries
-from distckpt.run.catalog import Location
+from distckpt.run.run import Location
 from distckpt.state.generators import Generator, global_generators
 
 __all__ = ["DistckptIO", "RandomState", "load_from_checkpoint"]

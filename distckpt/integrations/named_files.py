@@ -8,14 +8,14 @@ from concurrent.futures import Future, ThreadPoolExecutor, wait
 from contextlib import suppress
 from pathlib import Path
 
-from distckpt.comm import Cluster
+from distckpt.checkpointer.core import Checkpointer
+from distckpt.checkpointer.options import Options
 from distckpt.errors import CheckpointError, CheckpointNotFoundError, InvalidArgumentError
 from distckpt.restore.checkpoint import Checkpoint, open_checkpoint
-from distckpt.run.catalog import Catalog, list_checkpoints
-from distckpt.run.folder import RunFolder
+from distckpt.run.catalog import Catalog
+from distckpt.run.garbage import delete_checkpoint, delete_orphans
+from distckpt.run.run import Run, list_checkpoints
 from distckpt.save.memory import Buffer
-from distckpt.save.options import Options, start_saver
-from distckpt.save.saver import Saver
 from distckpt.storage import lock, open_storage
 
 MARK = "distckpt.named"  # an entry of each, which tells it from a run whose history must not be replaced
@@ -43,13 +43,13 @@ class Queue:
         buffer = self._free_buffer()
         if self._failure:
             self.wait()
-        saver = start_saver(Cluster.alone(), path, None, state, Options.checked(1, 1, None, False))
-        saver.stager.buffer = buffer
+        checkpointer = Checkpointer.alone(path, state, Options(keep=1), buffer)
         try:
-            _continue_line(saver, path)
-            saver.save(state, step, None, False)
+            _check_named(Run.open(path).survey(), path)
+            checkpointer.continue_without_loading()
+            checkpointer.save(checkpointer.track(state), step)
         finally:
-            self._jobs[path] = job = self._thread.submit(self._finish, saver)
+            self._jobs[path] = job = self._thread.submit(self._finish, checkpointer)
             self._buffers.append((job, buffer))
 
     def remove(self, path: str) -> None:
@@ -93,15 +93,9 @@ class Queue:
             raise
         open_storage(target.parent).remove(old.name, durable=True)
 
-    def _finish(self, saver: Saver) -> None:
-        try:
-            saver.await_writer()
-            saver.raise_failure()
-        except BaseException as error:
-            self._failure = self._failure or error
-        finally:
-            saver.stager.buffer = Buffer()  # the real one outlives the saver
-            saver.release()
+    def _finish(self, checkpointer: Checkpointer) -> None:
+        failure = checkpointer.shutdown()
+        self._failure = self._failure or failure
 
     def _remove(self, path: str) -> None:
         if self._failure:
@@ -117,12 +111,6 @@ def _is_link_or_file(path: str) -> bool:
     return os.path.islink(path) or os.path.isfile(path)
 
 
-def _continue_line(saver: Saver, path: str) -> None:
-    catalog = saver.disks.survey(saver.caller)
-    _check_named(catalog, path)
-    saver.line.resume(catalog, catalog.all_commits[-1] if catalog.all_commits else None, set())
-
-
 def _check_named(catalog: Catalog, path: str) -> None:
     if catalog.commits and MARK not in open_checkpoint(path).entries:
         raise InvalidArgumentError(f"{path} holds the checkpoints of a CheckpointManager: choose another path")
@@ -133,13 +121,14 @@ def remove(path: str) -> None:
     if _is_link_or_file(path):
         os.remove(path)
         return
-    folder = RunFolder(open_storage(path))
-    catalog = Catalog([listing := folder.scan()])
+    run = Run.open(path)
+    catalog = run.survey()
     _check_named(catalog, path)
-    folder.retire(listing, catalog.folders)
-    folder.sweep(listing, lambda _: True, temporary=True)
-    folder.storage.remove(lock.NAME)
-    folder.storage.remove_folder("")
+    failures = [failure for commit in catalog.all_commits for failure in delete_checkpoint(run, catalog, commit)]
+    if failures := failures or delete_orphans(run, run.survey()):
+        raise CheckpointError(f"cannot remove {failures[0]}")
+    run.storage.remove(lock.NAME)
+    run.storage.remove_folder("")
 
 
 def open_named(path: str) -> Checkpoint:

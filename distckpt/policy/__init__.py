@@ -1,23 +1,18 @@
-"""When to save, what to keep and when to stop."""
+"""When to save, what to keep and when to stop. Pure functions of plain data."""
 
+from distckpt.policy.deadline import check_deadline, seconds_left
 from distckpt.policy.keep import Keep, Saved, best, kept, protected
-from distckpt.policy.requests import Request, clear, pending, post
-from distckpt.policy.schedule import Ballot, Schedule, Verdict
-from distckpt.policy.stop import Signals, seconds_left
+from distckpt.policy.schedule import RankStatus, SaveDecision, Schedule
 
 __all__ = [
-    "Ballot",
     "Keep",
-    "Request",
+    "RankStatus",
+    "SaveDecision",
     "Saved",
     "Schedule",
-    "Signals",
-    "Verdict",
     "best",
-    "clear",
+    "check_deadline",
     "kept",
-    "pending",
-    "post",
     "protected",
     "seconds_left",
 ]

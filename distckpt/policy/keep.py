@@ -74,9 +74,18 @@ def kept(keep: Keep | None, checkpoints: Sequence[Saved], damaged: Collection[in
     if keep is None or not (keep.last or keep.every or keep.best):
         return set(range(len(checkpoints)))
 
-    def among(indices: list[int]) -> set[int]:
-        special = protected(keep, [checkpoints[index] for index in indices])
-        return {*indices[-(keep.last or 1) :], *(indices[position] for position in special)}
-
     good = [index for index in range(len(checkpoints)) if index not in damaged]
-    return among(good) | {index for index in damaged if index in among(sorted([*good, index]))}
+    ranked = [checkpoints[index] for index in good]
+    last = good[-(keep.last or 1) :]
+    staying = {*last, *(good[position] for position in protected(keep, ranked))}
+    if not damaged:
+        return staying
+
+    # Whether a damaged one would stay depends only on the good ones that hold a place.
+    oldest_of_last = last[0] if len(last) == (keep.last or 1) else -1
+    holders = best(ranked, keep.metric, keep.mode)[: keep.best] if keep.best and keep.metric and keep.mode else []
+    for index in damaged:
+        rivals = sorted([index, *(good[position] for position in holders)])
+        if index > oldest_of_last or rivals.index(index) in protected(keep, [checkpoints[each] for each in rivals]):
+            staying.add(index)
+    return staying

@@ -1,4 +1,4 @@
-"""When to save and when to stop. Nothing here reads a clock, so equal ballots give equal verdicts on every rank."""
+"""When to save and when to stop. Nothing here reads a clock, so equal statuses give equal decisions on every rank."""
 
 import math
 from collections.abc import Sequence
@@ -9,7 +9,6 @@ from typing import Literal
 from distckpt.policy.keep import positive_int
 
 VOTE_SECONDS = 1.0
-# Bounds the wait for a vote when calls turn slow after a stretch of very fast ones.
 MAX_CALLS_BETWEEN_VOTES = 100
 DEADLINE_MARGIN_SECONDS = 10.0
 
@@ -24,13 +23,14 @@ BACKGROUND_COST = 0.05
 
 
 @dataclass(frozen=True)
-class Ballot:
+class RankStatus:
     """What one rank knows at a vote. Times are durations, so the ranks' clocks need not agree."""
 
     since_save: float = 0.0  # seconds since the last save began, or since training did
     call_seconds: float | None = None  # the mean time from one call to the next, since the last vote
     calls: int = 1  # calls since the last vote
     busy: bool = False  # a save is in flight
+    failed: bool = False  # a save has failed, and no call has raised that yet
     signal: str | None = None
     request: str | None = None  # "save" or "stop"
     seconds_left: float | None = None  # until the deadline
@@ -45,10 +45,11 @@ class Ballot:
 
 
 @dataclass(frozen=True)
-class Verdict:
+class SaveDecision:
     save: bool  # always true with `stop`
     stop: str | None  # "request", "SIGTERM", "SIGUSR1" or "deadline"
     calls_to_next_vote: int
+    report_failure: bool = False
 
 
 @dataclass(frozen=True)
@@ -69,64 +70,66 @@ class Schedule:
         """Whether an interval in steps asks for this one. That takes no vote."""
         return isinstance(self.every, int) and step % self.every == 0
 
-    def interval(self, ballots: Sequence[Ballot]) -> float:
+    def interval(self, statuses: Sequence[RankStatus]) -> float:
         """Seconds from the start of one save by the clock to the next."""
         if isinstance(self.every, int):
             return math.inf
-        return self.every.total_seconds() if isinstance(self.every, timedelta) else _young_daly(ballots)
+        return self.every.total_seconds() if isinstance(self.every, timedelta) else _young_daly(statuses)
 
-    def decide(self, ballots: Sequence[Ballot]) -> Verdict:
-        calls = _calls_to_next_vote(ballots)
-        stop = _reason_to_stop(ballots, calls)
-        asked = any(ballot.request for ballot in ballots)
-        idle = not any(ballot.busy for ballot in ballots)
-        by_clock = idle and max(ballot.since_save for ballot in ballots) >= self.interval(ballots)
-        return Verdict(stop is not None or asked or by_clock, stop, calls)
-
-
-def _call_seconds(ballots: Sequence[Ballot]) -> float:
-    return max(ballot.call_seconds or 0.0 for ballot in ballots)
+    def decide(self, statuses: Sequence[RankStatus]) -> SaveDecision:
+        calls = _calls_to_next_vote(statuses)
+        stop = _reason_to_stop(statuses, calls)
+        asked = any(status.request for status in statuses)
+        idle = not any(status.busy for status in statuses)
+        by_clock = idle and max(status.since_save for status in statuses) >= self.interval(statuses)
+        return SaveDecision(
+            stop is not None or asked or by_clock, stop, calls, any(status.failed for status in statuses)
+        )
 
 
-def _calls_to_next_vote(ballots: Sequence[Ballot]) -> int:
+def _call_seconds(statuses: Sequence[RankStatus]) -> float:
+    return max(status.call_seconds or 0.0 for status in statuses)
+
+
+def _calls_to_next_vote(statuses: Sequence[RankStatus]) -> int:
     """The gap at most doubles, so that a few quick calls do not put the next vote far away."""
-    seconds = _call_seconds(ballots)
+    seconds = _call_seconds(statuses)
     if seconds <= 0:
         return 1
     return max(
-        1, int(min(VOTE_SECONDS / seconds, 2 * min(ballot.calls for ballot in ballots), MAX_CALLS_BETWEEN_VOTES))
+        1, int(min(VOTE_SECONDS / seconds, 2 * min(status.calls for status in statuses), MAX_CALLS_BETWEEN_VOTES))
     )
 
 
-def _slowest(measured: Sequence[float | None], ballots: Sequence[Ballot], bytes_per_second: float) -> float:
-    prior = PRIOR_OVERHEAD_SECONDS + max(ballot.nbytes for ballot in ballots) / bytes_per_second
+def _slowest(measured: Sequence[float | None], statuses: Sequence[RankStatus], bytes_per_second: float) -> float:
+    prior = PRIOR_OVERHEAD_SECONDS + max(status.nbytes for status in statuses) / bytes_per_second
     return max((seconds for seconds in measured if seconds is not None), default=prior)
 
 
-def _save_seconds(ballots: Sequence[Ballot]) -> float:
-    return _slowest([ballot.total_seconds for ballot in ballots], ballots, PRIOR_WRITE_BYTES_PER_SECOND)
+def _save_seconds(statuses: Sequence[RankStatus]) -> float:
+    return _slowest([status.total_seconds for status in statuses], statuses, PRIOR_WRITE_BYTES_PER_SECOND)
 
 
-def _young_daly(ballots: Sequence[Ballot]) -> float:
+def _young_daly(statuses: Sequence[RankStatus]) -> float:
     """The interval that loses least to saves and to failures together: sqrt(2 x cost x time between failures)."""
-    stall = _slowest([ballot.stall_seconds for ballot in ballots], ballots, PRIOR_STALL_BYTES_PER_SECOND)
-    cost = stall + BACKGROUND_COST * max(0.0, _save_seconds(ballots) - stall)
-    trained = PRIOR_SECONDS_BETWEEN_FAILURES + max(ballot.trained_seconds for ballot in ballots)
-    return math.sqrt(2 * cost * trained / (1 + max(ballot.restarts for ballot in ballots)))
+    stall = _slowest([status.stall_seconds for status in statuses], statuses, PRIOR_STALL_BYTES_PER_SECOND)
+    cost = stall + BACKGROUND_COST * max(0.0, _save_seconds(statuses) - stall)
+    trained = PRIOR_SECONDS_BETWEEN_FAILURES + max(status.trained_seconds for status in statuses)
+    return math.sqrt(2 * cost * trained / (1 + max(status.restarts for status in statuses)))
 
 
-def _reason_to_stop(ballots: Sequence[Ballot], calls: int) -> str | None:
+def _reason_to_stop(statuses: Sequence[RankStatus], calls: int) -> str | None:
     # A request comes first: it is served only once, and any other reason has the job restarted.
-    if any(ballot.request == "stop" for ballot in ballots):
+    if any(status.request == "stop" for status in statuses):
         return "request"
-    if signals := [ballot.signal for ballot in ballots if ballot.signal]:
+    if signals := [status.signal for status in statuses if status.signal]:
         return min(signals)
     # Going on must leave time for the next vote, a save in flight and the last save, each half as slow again.
-    saves = 2 if any(ballot.busy for ballot in ballots) else 1
-    seconds = calls * _call_seconds(ballots) + saves * _save_seconds(ballots)
-    if any(ballot.mirrored for ballot in ballots):
-        uploads = 2 if any(ballot.busy or ballot.uploading for ballot in ballots) else 1
-        seconds += uploads * _slowest([b.upload_seconds for b in ballots], ballots, PRIOR_WRITE_BYTES_PER_SECOND)
+    saves = 2 if any(status.busy for status in statuses) else 1
+    seconds = calls * _call_seconds(statuses) + saves * _save_seconds(statuses)
+    if any(status.mirrored for status in statuses):
+        uploads = 2 if any(status.busy or status.uploading for status in statuses) else 1
+        seconds += uploads * _slowest([b.upload_seconds for b in statuses], statuses, PRIOR_WRITE_BYTES_PER_SECOND)
     needed = 1.5 * seconds + DEADLINE_MARGIN_SECONDS
-    late = any(ballot.seconds_left is not None and ballot.seconds_left <= needed for ballot in ballots)
+    late = any(status.seconds_left is not None and status.seconds_left <= needed for status in statuses)
     return "deadline" if late else None

@@ -8,8 +8,8 @@ from posixpath import basename, dirname, join
 
 from distckpt.errors import CheckpointError
 from distckpt.publish.openmmlab import read_history
-from distckpt.run.catalog import scan
-from distckpt.storage import Storage, open_storage
+from distckpt.run import run as stored_runs
+from distckpt.storage import Storage
 
 INFO = "model_info.json"
 
@@ -95,7 +95,7 @@ def read_file(root: Storage, name: str) -> bytes:
 
 
 def distckpt_scores(location: str) -> Scores:
-    catalog = scan([open_storage(location)])
+    catalog = stored_runs.Run.open(location).survey()
     if not catalog.line() and catalog.problems:
         raise CheckpointError(catalog.problems[0])
     commits = catalog.commits

@@ -11,11 +11,8 @@ from typing import Any
 
 from distckpt.errors import CheckpointError, CorruptCheckpointError
 from distckpt.publish.sources import Location
+from distckpt.run.folder import MAX_TOKENIZER_BYTES, TOKENIZER
 from distckpt.storage import Storage, open_storage
-
-# One file, so that it changes atomically, and a zip, which has checksums.
-ARCHIVE = "distckpt-tokenizer.zip"
-_MAX_BYTES = 1 << 30
 
 
 def keep_tokenizer(directory: Location, tokenizer: Any) -> None:
@@ -32,9 +29,9 @@ def keep_tokenizer(directory: Location, tokenizer: Any) -> None:
     storage = open_storage(directory)
     try:
         if _read(storage) != data.getvalue():
-            storage.write(ARCHIVE, [data.getvalue()])
+            storage.write(TOKENIZER, [data.getvalue()])
     except OSError as error:
-        raise CheckpointError(f"cannot write {storage.path(ARCHIVE)}: {error}") from error
+        raise CheckpointError(f"cannot write {storage.path(TOKENIZER)}: {error}") from error
 
 
 def kept_tokenizer(locations: Sequence[Location]) -> dict[str, bytes]:
@@ -49,17 +46,17 @@ def kept_tokenizer(locations: Sequence[Location]) -> dict[str, bytes]:
             if (data := _read(storage)) is not None:
                 return _unpack(data)
         except OSError as error:
-            raise CheckpointError(f"cannot read {storage.path(ARCHIVE)}: {error}") from error
+            raise CheckpointError(f"cannot read {storage.path(TOKENIZER)}: {error}") from error
         except (zipfile.BadZipFile, EOFError, ValueError, NotImplementedError) as error:
             raise CorruptCheckpointError(
-                f"{storage.path(ARCHIVE)} is damaged ({error}): remove it to export without the tokenizer"
+                f"{storage.path(TOKENIZER)} is damaged ({error}): remove it to export without the tokenizer"
             ) from error
     return {}
 
 
 def _read(storage: Storage) -> bytes | None:
     try:
-        return storage.read(ARCHIVE, _MAX_BYTES)
+        return storage.read(TOKENIZER, MAX_TOKENIZER_BYTES)
     except FileNotFoundError:
         return None
 

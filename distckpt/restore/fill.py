@@ -9,9 +9,9 @@ from collections.abc import Callable, Collection
 
 from distckpt.errors import CheckpointError, PeerError
 from distckpt.format.manifest import Manifest
-from distckpt.restore.choose import fetch_manifest
 from distckpt.restore.read import Shards
 from distckpt.restore.scatter import Scatter
+from distckpt.run.stored import StoredCheckpoint
 from distckpt.state.targets import Targets
 
 REREAD_BYTES = 16 << 20  # for each rank. To read more than this twice costs more than to look into older manifests.
@@ -61,7 +61,7 @@ def _to_hold_back(shards: Shards, targets: Targets) -> dict[int, str]:
 
 def _older_manifests(shards: Shards) -> list[Manifest]:
     """Collective. The one before this checkpoint and the oldest. A state gains tensors, and seldom loses any."""
-    catalog = shards.disks.survey(shards.group)
+    catalog = shards.stored.catalog
     older = [commit for commit in catalog.commits if commit.order < shards.manifest.commit.order]
     chosen = older if len(older) < 2 else [older[0], older[-1]]
-    return [fetch_manifest(shards.group, shards.disks, catalog, commit)[0] for commit in chosen]
+    return [StoredCheckpoint.fetch(shards.run, catalog, commit).manifest for commit in chosen]

@@ -1,7 +1,7 @@
 """Load one checkpoint's entries: into the live state, or as new values."""
 
 import logging
-from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -205,18 +205,3 @@ def _notes_on_entries(states: list[_Entries], manifest: Manifest, skip: Collecti
             "The state has no optimizer, so this looks like an evaluator, and its random generators now have the "
             f"trainer's state. To keep its own, pass skip=[{RNG!r}]",
         )
-
-
-def look_at(state: Mapping[str, object]) -> None:
-    check_savable(Live(state))
-
-
-def restore(
-    shards: Shards, state: Mapping[str, object], skip: Collection[str], resuming: bool, on_start: Callable[[], None]
-) -> None:
-    loader = StateLoader(state)
-    try:
-        loader.load(shards, skip, resuming)
-    finally:
-        if loader.undefined:
-            on_start()

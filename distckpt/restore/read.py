@@ -1,24 +1,22 @@
 """Carry out the read plan: read, pass on, check, and try other copies of whatever was damaged."""
 
-import errno
 import threading
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import Future
 from contextlib import contextmanager
+from dataclasses import dataclass
 from functools import partial, reduce
 from operator import or_
+from typing import Any
 
 from distckpt.background import Workers
-from distckpt.comm import Group
 from distckpt.comm.ranks import Ranks, has, members
 from distckpt.errors import CheckpointError, CorruptCheckpointError, UnreachableError
-from distckpt.format.manifest import Manifest
 from distckpt.format.shard import BLOCK, SUM, checksums, parse_header, read_header
 from distckpt.restore.plan import Needs, Transfer, own_reads, plan_transfers, united
-from distckpt.run.catalog import Catalog
-from distckpt.run.disks import Disks
-from distckpt.run.folder import shard_name
+from distckpt.run.folder import is_damage
+from distckpt.run.stored import StoredCheckpoint
 from distckpt.storage import Reader, aligned_buffer
 
 THREADS = 4
@@ -28,58 +26,74 @@ STOP_SECONDS = 2.0  # for reads in flight after an interruption
 Sink = Callable[[int, int, memoryview], None]  # shard, offset in its data, checked bytes
 
 
-class Shards:
-    """The shards of one checkpoint, wherever they are."""
+@dataclass(frozen=True)
+class _Fault:
+    shard: int
+    place: int
+    is_damage: bool  # or else the place could not be reached
+    message: str
 
-    def __init__(self, group: Group, disks: Disks, catalog: Catalog, manifest: Manifest) -> None:
-        self.group, self.disks, self.manifest = group, disks, manifest
-        self.holders = catalog.holders(manifest.commit)
-        self.present = catalog.holders(manifest.commit, any_size=True)
-        self.damaged: dict[tuple[int, int], str] = {}  # (shard, place) -> what is wrong; the same on every rank
-        self._folder = catalog.folders[manifest.commit.id]
+
+@dataclass(frozen=True)
+class _Lacking:
+    shard: int
+
+
+@dataclass(frozen=True)
+class _Wants:
+    spans: Any  # a list of (shard, Spans)
+
+
+class Shards:
+    """Reads the shards of one checkpoint, wherever they are. It belongs to one thread, and `read` is collective."""
+
+    def __init__(self, stored: StoredCheckpoint) -> None:
+        self.stored = stored
+        self.run = stored.run
+        self.group = stored.run.group
+        self.manifest = stored.manifest
         self._sums: dict[tuple[int, int], bytes] = {}
 
-    def name(self, shard: int) -> str:
-        return shard_name(self._folder, self.manifest.commit.id, shard)
-
     def read(self, needs: Sequence[Needs], sink: Sink) -> None:
-        """Collective. Gives `sink` every needed block, or raises on all ranks."""
-        places = self.disks.places
-        sources = [[place for place in found if not places[place].mirror] or found for found in self.holders]
+        """Gives `sink` every needed block, or raises on all ranks. Damaged copies are noted in `stored`."""
+        holders, damaged = self.stored.holders, self.stored.damaged
+        sources = [self._in_fastest_tier(places) for places in holders]
         untried: dict[int, list[int]] = {}
         unreached: dict[int, str] = {}
         while True:
             with _Pass(self, sources, sink) as this:
                 this.run(needs)
-            reports = [report for report, _ in self.group.agree_on_parts(this.report)]
-            self.damaged |= {(shard, place): why for kind, shard, place, why in reports if kind == "damaged"}
-            unreached |= {shard: why for kind, shard, _, why in reports if kind == "unreached"}
-            lacking = sorted({shard for kind, shard, _, _ in reports if kind == "lacking"})
+            reports = self.group.all_gather("what was read", this.report)
+            for fault in reports.distinct(_Fault):
+                if fault.is_damage:
+                    damaged[fault.shard, fault.place] = fault.message
+                else:
+                    unreached[fault.shard] = fault.message
+            lacking = sorted(each.shard for each in reports.distinct(_Lacking))
             if not lacking:
                 return
             # One copy at a time from here on: two that are damaged in different blocks still make a whole.
             for shard in lacking:
-                left = untried.setdefault(shard, sorted(self.holders[shard], key=lambda p: (shard, p) in self.damaged))
+                left = untried.setdefault(shard, sorted(holders[shard], key=lambda p: (shard, p) in damaged))
                 left[:] = [place for place in left if [place] != sources[shard]]
                 if not left and shard in unreached:
                     raise UnreachableError(unreached[shard])
                 if not left:
-                    reasons = [why for (number, _), why in sorted(self.damaged.items()) if number == shard]
-                    raise CorruptCheckpointError("; ".join(reasons) or self.missing([shard]))
+                    reasons = [why for (number, _), why in sorted(damaged.items()) if number == shard]
+                    raise CorruptCheckpointError("; ".join(reasons) or self.stored.describe_missing([shard]))
                 sources[shard] = left[:1]
             needs = [{shard: united(spans) for shard, spans in this.missing.items()}]
 
-    def missing(self, shards: Sequence[int]) -> str:
-        files = [f"{self.name(shard)} (written on {self.manifest.shards[shard].host})" for shard in shards]
-        more = f" and {len(files) - 10} more" if len(files) > 10 else ""
-        return f"no disk has a whole {', '.join(files[:10])}{more}"
+    def _in_fastest_tier(self, places: list[int]) -> list[int]:
+        fastest = min((self.run.places[place].tier for place in places), default=0)
+        return [place for place in places if self.run.places[place].tier == fastest]
 
     def open(self, shard: int, place: int, cached: bool) -> tuple[Reader, bytes]:
-        storage = self.disks.mine[place].storage
-        reader = storage.open(self.name(shard), cached=cached)
+        storage = self.run.folders[place].storage
+        reader = storage.open(self.stored.shard_name(shard), cached=cached)
         try:
             if (shard, place) not in self._sums:
-                record, path = self.manifest.shards[shard], storage.path(self.name(shard))
+                record, path = self.manifest.shards[shard], storage.path(self.stored.shard_name(shard))
                 self._sums[shard, place] = parse_header(read_header(reader, record, path), record, path)
         except BaseException:
             reader.close()
@@ -93,12 +107,12 @@ class _Pass:
     def __init__(self, shards: Shards, sources: list[list[int]], sink: Sink) -> None:
         self.shards, self.group, self.sink = shards, shards.group, sink
         self.missing: Needs = {}
-        self._places = places = shards.disks.places
+        self._places = places = shards.run.places
         self._mine: list[int | None] = [
-            next((place for place in found if place in shards.disks.mine), None) for found in sources
+            next((place for place in found if place in shards.run.folders), None) for found in sources
         ]
         self._holders: list[Ranks] = [_union(places[place].ranks for place in found) for found in sources]
-        self._faults: dict[tuple[int, int], tuple[str, str]] = {}  # (shard, place) -> kind, message
+        self._faults: dict[tuple[int, int], _Fault] = {}  # by (shard, place)
         self._failure: BaseException | None = None
         self._cached = False
         self._blocks = 0  # in the largest transfer
@@ -131,19 +145,22 @@ class _Pass:
             if place is not None and not self._places[place].shared and self._holders[shard] == self.group.everyone
         }
         far = [{shard: spans for shard, spans in part.items() if shard not in near} for part in needs]
-        pooled = self.group.agree_on_parts(lambda: [sorted(part.items()) for part in far if part])
+        gathered = self.group.all_gather("what is needed", lambda: [_Wants(sorted(p.items())) for p in far if p])
         own: Needs = {}
         for part in needs:
             own |= {shard: united([*own.get(shard, ()), *spans]) for shard, spans in part.items() if shard in near}
         # When many ranks of a host read the same bytes, the page cache serves all but the first.
-        self._cached = any(self._places[place].ranks.bit_count() > 2 for place in self.shards.disks.mine)
+        self._cached = any(self._places[place].ranks.bit_count() > 2 for place in self.shards.run.folders)
         sizes = [sum(stop - start for spans in part.values() for start, stop in spans) for part in needs]
         self._cached &= 2 * sizes[0] > sum(sizes)
 
         for shard, spans in ((shard, spans) for part in far for shard, spans in part.items()):
             if not self._holders[shard]:
                 self.missing[shard] = spans
-        wants = [({shard: spans for shard, spans in part if self._holders[shard]}, ranks) for part, ranks in pooled]
+        wants = [
+            ({shard: spans for shard, spans in each.spans if self._holders[shard]}, ranks)
+            for each, ranks in gathered.with_ranks(_Wants)
+        ]
         shared, alone = plan_transfers(wants, self._holders, self.group.rank), own_reads(own, self.group.rank)
         self._blocks = max((transfer.stop - transfer.start for transfer in (*shared, *alone)), default=0)
         self._exchange(shared)
@@ -151,11 +168,10 @@ class _Pass:
             self._submit(partial(self._read_and_deliver, transfer), self._buffer())
         self._drain(0)
 
-    def report(self) -> list[tuple[str, int, int, str]]:
+    def report(self) -> list[object]:
         if self._failure:
             raise self._failure
-        faults = [(kind, shard, place, why) for (shard, place), (kind, why) in self._faults.items()]
-        return [*faults, *(("lacking", shard, 0, "") for shard in self.missing)]
+        return [*self._faults.values(), *map(_Lacking, self.missing)]
 
     def _exchange(self, transfers: list[Transfer]) -> None:
         rank = self.group.rank
@@ -203,7 +219,7 @@ class _Pass:
         shard, size, message = transfer.shard, self._size(transfer), self._message(transfer, buffer)
         place = self._mine[shard]
         assert place is not None
-        path = self.shards.disks.mine[place].storage.path(self.shards.name(shard))
+        path = self.shards.run.folders[place].storage.path(self.shards.stored.shard_name(shard))
         message[size:] = bytes(len(message) - size)
         if self._stopped or shard in self._given_up:
             return
@@ -215,10 +231,11 @@ class _Pass:
             message[size:-1] = sums[transfer.start * SUM : transfer.stop * SUM]
             message[-1] = checksums(message[:size]) == message[size:-1]
             if not message[-1]:
-                self._faults[shard, place] = "damaged", f"{path} is damaged: its data does not match its checksums"
+                why = f"{path} is damaged: its data does not match its checksums"
+                self._faults[shard, place] = _Fault(shard, place, True, why)
         except (CorruptCheckpointError, OSError, EOFError) as error:
-            kind = "damaged" if _is_damage(error, self._places[place].shared) else "unreached"
-            self._faults[shard, place] = kind, str(error) if path in str(error) else f"cannot read {path}: {error}"
+            why = str(error) if path in str(error) else f"cannot read {path}: {error}"
+            self._faults[shard, place] = _Fault(shard, place, is_damage(error, self._places[place].shared), why)
             self._given_up.add(shard)
         self.group.report_progress()
 
@@ -228,7 +245,7 @@ class _Pass:
         found = expected if checked and message[-1] else checksums(data)
         if message[-1] and found != expected:
             self._failure = CheckpointError(
-                f"{self.shards.name(transfer.shard)} was damaged on its way from rank {transfer.reader}"
+                f"{self.shards.stored.shard_name(transfer.shard)} was damaged on its way from rank {transfer.reader}"
             )
         blocks = range(transfer.stop - transfer.start)
         good = [i for i in blocks if found[i * SUM : (i + 1) * SUM] == expected[i * SUM : (i + 1) * SUM]]
@@ -255,12 +272,6 @@ class _Pass:
         finally:
             if self._open.get(shard) is not opened:
                 opened[0].close()
-
-
-def _is_damage(error: BaseException, shared: bool) -> bool:
-    """Only lost bytes may send a job back to an older step. Storage that cannot be reached may hold them all."""
-    lost = isinstance(error, CorruptCheckpointError | EOFError | FileNotFoundError | IsADirectoryError)
-    return lost or (not shared and getattr(error, "errno", None) in (errno.EIO, errno.EBADMSG, 117))  # 117: EUCLEAN
 
 
 def _union(masks: Iterable[Ranks]) -> Ranks:

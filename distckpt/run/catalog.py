@@ -1,17 +1,13 @@
 """The checkpoints that several listings show together, and who holds each file."""
 
-import logging
-import os
-from collections.abc import Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
 from datetime import datetime, timezone
 
 from distckpt.errors import CheckpointError, CheckpointNotFoundError, CorruptCheckpointError
+from distckpt.format.labels import Labels, merge_labels
 from distckpt.format.manifest import Commit
-from distckpt.run.folder import Labels, Listing, RunFolder, step_folder
-from distckpt.storage import Storage, open_storage
-
-Location = str | os.PathLike[str]
+from distckpt.run.folder import Listing, step_folder
 
 
 @dataclass(frozen=True)
@@ -34,45 +30,65 @@ class CheckpointInfo:
 
 
 class Catalog:
-    """A pure table. A *place* is an index into the listings. Files are matched by checkpoint id, never by step."""
+    """A pure table. A *place* is an index into the listings. Files are matched by checkpoint id, never by step.
 
-    def __init__(self, listings: Sequence[Listing]) -> None:
+    `labels` are by checkpoint id, and count beside those that the listings hold.
+    """
+
+    def __init__(self, listings: Sequence[Listing], labels: Mapping[str, Labels] | None = None) -> None:
         self.listings = listings
-        self.folders: dict[str, str] = {}  # by id
-        self.labels: dict[str, Labels] = {}  # by id
-        found: dict[str, Commit] = {}
         seen = [(name, folder) for listing in listings for name, folder in listing.items()]
+        self.names = {name for name, _ in seen}
+        self.folders: dict[str, str] = {}  # by id
+        found: dict[str, Commit] = {}
         for name, folder in seen:
             if (commit := folder.commit) and (commit.id not in found or name == step_folder(commit.step)):
                 found[commit.id], self.folders[commit.id] = commit, name
-                self.labels[commit.id] = Labels(commit.id, -1, commit.pinned, commit.metrics, False)
-        for _, folder in seen:
-            if (labels := folder.labels) and labels.id in found and labels.revision > self.labels[labels.id].revision:
-                self.labels[labels.id] = labels
+
+        self.labels = {commit.id: Labels.of(commit) for commit in found.values()}
+        for copy in (*(folder.labels for _, folder in seen), *(labels or {}).values()):
+            if copy and copy.id in found and copy != self.labels[copy.id]:
+                latest = self.labels[copy.id] = merge_labels([self.labels[copy.id], copy])
+                found[copy.id] = replace(found[copy.id], pinned=latest.pinned, metrics=latest.metrics)
 
         # Oldest commit first, with the latest labels. A disk that missed a save may still show what that save replaced.
-        self.all_commits = [
-            replace(commit, pinned=self.labels[commit.id].pinned, metrics=self.labels[commit.id].metrics)
-            for commit in sorted(found.values(), key=lambda commit: commit.order)
-        ]
-        latest = {(commit.run, commit.step): commit.id for commit in self.all_commits}
-        self.commits = [commit for commit in self.all_commits if latest[commit.run, commit.step] == commit.id]
+        self.all_commits = sorted(found.values(), key=lambda commit: commit.order)
+        self.latest = {(commit.run, commit.step): commit for commit in self.all_commits}
+        self.commits = [commit for commit in self.all_commits if self.latest[commit.run, commit.step] is commit]
         self.problems = sorted({folder.problem for _, folder in seen if folder.problem})
         self.fatal = sorted({folder.problem for _, folder in seen if folder.problem and folder.fatal})
-        self.uncommitted = sorted({name for name, _ in seen} - set(self.folders.values()))
+        self.uncommitted = sorted(self.names.difference(self.folders.values()))
+
+    def only(self, places: Collection[int]) -> "Catalog":
+        """What these places hold, with the labels from all."""
+        if not any(listing for place, listing in enumerate(self.listings) if place not in places):
+            return self
+        return Catalog([each if place in places else {} for place, each in enumerate(self.listings)], self.labels)
+
+    def extended(self, other: "Catalog") -> "Catalog":
+        """With the folders of a later survey of the same places."""
+        return Catalog([old | new for old, new in zip(self.listings, other.listings, strict=True)], self.labels)
+
+    def check_readable(self) -> None:
+        """Raise if a file could not be read for another reason than damage. It may be the newest, or hold a pin."""
+        if self.fatal:
+            raise CheckpointError(self.fatal[0])
 
     def manifest_holders(self, commit: Commit) -> list[int]:
-        folders = [listing.get(self.folders[commit.id]) for listing in self.listings]
-        return [
-            place for place, folder in enumerate(folders) if folder and folder.commit and folder.commit.id == commit.id
-        ]
+        name = self.folders[commit.id]
+        return [place for place, listing in enumerate(self.listings) if name in listing and listing[name].holds(commit)]
+
+    def wrong_sizes(self, commit: Commit) -> list[tuple[int, int]]:
+        """The (shard, place) of the copies that are cut short or too long."""
+        name = self.folders[commit.id]
+        return [(n, place) for place in self.manifest_holders(commit) for n in self.listings[place][name].wrong_size]
 
     def holders(self, commit: Commit, *, any_size: bool = False) -> list[list[int]]:
         """For each shard, the places that have it."""
         holders: list[list[int]] = [[] for _ in range(commit.shard_count)]
         for place, listing in enumerate(self.listings):
             if folder := listing.get(self.folders[commit.id]):
-                wrong = folder.wrong_size if folder.commit and folder.commit.id == commit.id else ()
+                wrong = folder.wrong_size if folder.holds(commit) else ()
                 for number in folder.shards.get(commit.id, ()):
                     if number < commit.shard_count and (any_size or number not in wrong):
                         holders[number].append(place)
@@ -83,8 +99,7 @@ class Catalog:
 
     def line(self) -> list[Commit]:
         """What a resume may take, newest first: never a commit that a rollback abandoned."""
-        if self.fatal:
-            raise CheckpointError(self.fatal[0])
+        self.check_readable()
         runs = {commit.run: commit.step for commit in self.all_commits}
         if len(runs) > 1:
             steps = " and ".join(map(str, runs.values()))
@@ -95,10 +110,14 @@ class Catalog:
         commits = self.all_commits[::-1]
         while self.problems and commits and self.labels[commits[0].id].abandoned:
             commits.pop(0)
-        rivals = {commit.id for commit in self.rivals()}
-        return [commit for commit in commits if commit.id not in rivals and not abandons(commits[0], commit)]
+        diverged = {commit.id for commit in self.diverged()}
+        return [commit for commit in commits if commit.id not in diverged and not abandons(commits[0], commit)]
 
-    def rivals(self) -> list[Commit]:
+    def current_line(self) -> list[Commit]:
+        """The line without the commits whose step was saved again, oldest first. "best" is chosen among these."""
+        return [commit for commit in reversed(self.line()) if self.latest[commit.run, commit.step] is commit]
+
+    def diverged(self) -> list[Commit]:
         """Commits that the newest one's line never knew, made on disks that were apart from it."""
         by_id = {commit.id: commit for commit in self.all_commits}
         ours: dict[int, str | None] = {}
@@ -127,38 +146,3 @@ class Catalog:
 def abandons(head: Commit, other: Commit) -> bool:
     """Whether the line that leads to `head` was rolled back over `other`."""
     return any(first <= other.sequence <= last for first, last in head.abandoned)
-
-
-def open_storages(directory: Location | Sequence[Location]) -> list[Storage]:
-    return [open_storage(each) for each in ([directory] if isinstance(directory, str | os.PathLike) else directory)]
-
-
-def scan(storages: Sequence[Storage]) -> Catalog:
-    """The catalog of folders that this process can see."""
-    try:
-        return Catalog([RunFolder(storage).scan() for storage in storages])
-    except OSError as error:
-        raise CheckpointError(f"cannot list {', '.join(storage.url for storage in storages)}: {error}") from error
-
-
-def list_checkpoints(directory: Location | Sequence[Location]) -> list[CheckpointInfo]:
-    """The committed checkpoints in a run folder, a step folder or several nodes' folders, oldest commit first."""
-    storages = open_storages(directory)
-    catalog = scan(storages)
-    if catalog.fatal:
-        raise CheckpointError(catalog.fatal[0])
-    for problem in catalog.problems:
-        logging.getLogger("distckpt").warning("%s", problem)
-    return [
-        CheckpointInfo.of(commit, storages[catalog.manifest_holders(commit)[0]].path(catalog.folders[commit.id]))
-        for commit in catalog.commits
-    ]
-
-
-def is_checkpoint(location: Location) -> bool:
-    """Whether this is a distckpt run folder or step folder, whatever state it is in."""
-    try:
-        listing = RunFolder(open_storage(location)).scan()
-    except (OSError, CheckpointError):
-        return False
-    return any(folder.commit or folder.problem or folder.shards for folder in listing.values())

@@ -3,7 +3,7 @@
 import heapq
 import json
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 from distckpt.background import spawn
@@ -12,7 +12,7 @@ from distckpt.comm.ranks import members
 from distckpt.errors import CheckpointError, PeerError
 from distckpt.format.manifest import Shard
 from distckpt.format.shard import CHUNK, verified
-from distckpt.run.disks import Place
+from distckpt.run.places import Place
 from distckpt.storage import Storage, aligned_buffer
 
 
@@ -27,17 +27,21 @@ class Copy(NamedTuple):
     number: int
     sender: int
     receiver: int
+    disk: int
 
 
-def plan_copies(originals: Iterable[Original], places: Sequence[Place], copies: int) -> list[Copy]:
-    """Bring each shard to `copies` disks: on a host that lacks it where possible, then evenly by bytes.
+def plan_copies(
+    originals: Iterable[Original], places: Sequence[Place], copies: int, targets: Collection[int]
+) -> list[Copy]:
+    """Bring each shard to `copies` disks, by copies to `targets`: to a host that lacks it, then evenly by bytes.
 
     All ranks work through the result in its order, which rules out deadlock; each sender's n-th shard comes before
     any sender's next, so that all of them send at once.
     """
     receivers: dict[int, list[tuple[int, int]]] = {}  # by disk, a heap of (bytes, rank)
     for place in places:
-        receivers.setdefault(place.disk, []).extend((0, rank) for rank in members(place.ranks))
+        if place.disk in targets:
+            receivers.setdefault(place.disk, []).extend((0, rank) for rank in members(place.ranks))
     for heap in receivers.values():
         heap.sort()
     turns, turn, load = [], Counter[int](), Counter[int]()
@@ -46,8 +50,8 @@ def plan_copies(originals: Iterable[Original], places: Sequence[Place], copies: 
         turns.append((turn[original.sender], original.sender, original))
     plan = []
     for _, sender, (number, size, _, disks) in sorted(turns):
-        holders, home = set(disks), min(disks)
-        while len(holders) < min(copies, len(receivers)):
+        holders, home = set(disks), min(disks, default=0)
+        while len(holders) < copies and not holders.issuperset(receivers):
             hosts = {places[disk].host for disk in holders}
             *_, disk = min(
                 (not places[disk].writable, places[disk].host in hosts, load[disk], (disk - home) % len(places), disk)
@@ -59,24 +63,33 @@ def plan_copies(originals: Iterable[Original], places: Sequence[Place], copies: 
             # Rounded, so that shards of about one size go round the disks in a ring and none is left with only its own.
             load[disk] += 1 << size.bit_length()
             holders.add(disk)
-            plan.append(Copy(number, sender, rank))
+            plan.append(Copy(number, sender, rank, disk))
     return plan
 
 
 Source = Callable[[int], tuple[Shard, Iterable[memoryview]]]  # number -> the shard, and its header and chunks
 
 
-def exchange(group: Group, plan: Sequence[Copy], source: Source, storage: Storage, name: Callable[[int], str]) -> None:
-    """Send and receive this rank's copies. A failure is raised only at the end, so that no peer is left waiting."""
+def exchange(
+    group: Group, plan: Sequence[Copy], source: Source, storages: Mapping[int, Storage], name: Callable[[int], str]
+) -> list[tuple[int, BaseException]]:
+    """Send and receive this rank's copies. `storages` is by disk.
+
+    Failures are returned with the number of their shard, and not raised, so that no peer is left waiting.
+    """
     outgoing = [copy for copy in plan if copy.sender == group.rank]
     incoming = [copy for copy in plan if copy.receiver == group.rank]
     if not outgoing and not incoming:
-        return
+        return []
     sent = spawn(lambda: [_send(group, copy, source) for copy in outgoing])
     buffer = aligned_buffer(CHUNK)
-    failures = [_receive(group, copy, storage, name(copy.number), buffer) for copy in incoming]
-    for failure in filter(None, [*sent.result(), *failures]):
-        raise failure
+    received = [_receive(group, copy, storages[copy.disk], name(copy.number), buffer) for copy in incoming]
+    outcomes = zip([*outgoing, *incoming], [*sent.result(), *received], strict=True)
+    return [(copy.number, failure) for copy, failure in outcomes if failure]
+
+
+class _SenderGaveUpError(Exception):
+    """The sender reports why."""
 
 
 def _send(group: Group, copy: Copy, source: Source) -> Exception | None:
@@ -118,13 +131,15 @@ def _receive(group: Group, copy: Copy, storage: Storage, name: str, buffer: memo
             count += len(part)
             yield part
         if count != shard.size:
-            raise CheckpointError(f"rank {copy.sender} could not send all of {name}")
+            raise _SenderGaveUpError
 
     parts = arriving()
     try:
         storage.write(name, whole())
     except PeerError:
         raise
+    except _SenderGaveUpError:
+        return None
     except Exception as error:
         for _ in parts:
             pass

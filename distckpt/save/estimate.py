@@ -1,7 +1,6 @@
-"""How many bytes a rank will stage, guessed from another thread without disturbing the state."""
+"""How many bytes a rank will stage, guessed without disturbing the state."""
 
 from collections.abc import Iterable, Mapping
-from contextlib import suppress
 from typing import Any
 
 import torch
@@ -12,15 +11,8 @@ from distckpt.state.tensors import is_dtensor
 from distckpt.state.wrappers import Trainable
 
 
-def staged_bytes_once_begun(state: Mapping[str, object], world: int) -> tuple[int, torch.device | None]:
-    """Zero until an optimizer has something to show that training has begun: an evaluator needs no buffer."""
-    with suppress(RuntimeError):  # a dict grew while it was looked at
-        for _, kind, obj in holders_in(dict(state)):
-            if kind == "optimizer" and (
-                _inner(obj).state or any(p.grad is not None for group in obj.param_groups for p in group["params"])
-            ):
-                return staged_bytes(state, world)
-    return 0, None
+def has_optimizer_state(state: Mapping[str, object]) -> bool:
+    return any(kind == "optimizer" and _inner(obj).state for _, kind, obj in holders_in(state))
 
 
 def staged_bytes(state: Mapping[str, object], world: int) -> tuple[int, torch.device | None]:

@@ -3,7 +3,7 @@
 import ctypes
 import mmap
 import threading
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import cast
@@ -19,7 +19,6 @@ from distckpt.storage import aligned_buffer
 SHARD_BYTES = 256 << 20
 _SLAB_BYTES = SHARD_BYTES + (32 << 20)  # with the header; only the pages in use cost memory
 _TOUCH_BYTES = 16 << 20
-_LOOK_SECONDS, _LONGEST_LOOK_SECONDS = 0.2, 10.0  # between looks at the state's size
 _CGROUP_V1 = "memory.limit_in_bytes", "memory.usage_in_bytes", "total_", "mapped_file"
 _CGROUP_V2 = "memory.max", "memory.current", "", "file_mapped"
 
@@ -105,19 +104,14 @@ class Buffer:
         while self.slabs:
             self.slabs.pop().unlock()
 
-    def prepare(self, estimate: Callable[[], tuple[int, torch.device | None]], ranks_here: int) -> None:
-        """In the background, fault in what `estimate` gives. That grows when an optimizer takes its first step."""
+    def prepare(self, nbytes: int, device: torch.device | None, ranks_here: int) -> None:
+        """In the background, fault in this much, if the host has room for all its ranks to do so."""
 
         def run() -> None:
-            ready, pause = 0, _LOOK_SECONDS
-            while not self._stop.wait(pause):
-                nbytes, device = estimate()
-                pause = min(2 * pause, _LONGEST_LOOK_SECONDS) if 0 < nbytes <= ready else _LOOK_SECONDS
-                if nbytes > ready:
-                    if (2 * nbytes - self.nbytes) * ranks_here > available_memory():
-                        self.resize([])
-                        return
-                    self._grow(ready := nbytes, device)
+            if (2 * nbytes - self.nbytes) * ranks_here > available_memory():
+                self.resize([])
+            else:
+                self._grow(nbytes, device)
 
         self.stop_preparing()
         self._stop.clear()

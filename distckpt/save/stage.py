@@ -12,7 +12,7 @@ import torch
 
 from distckpt.background import spawn
 from distckpt.comm import Group
-from distckpt.errors import CheckpointError
+from distckpt.errors import CheckpointError, InterruptedSaveError
 from distckpt.save import cuda, memory
 from distckpt.save.memory import Buffer, Slab
 from distckpt.save.plan import Plan, PlannedShard, cut_into_shards
@@ -43,13 +43,16 @@ class _MemoryReport:
 
 
 class Stager:
-    """Owns the staging buffer and fills it at each save. It belongs to the caller's thread; `arrange` is collective.
+    """Owns the staging buffer and fills it at each save. It belongs to the caller's thread.
 
-    With `overlap`, one background task finishes the copy, and a hook makes the optimizers' next step wait for it.
+    `arrange_if_new` is collective. With `overlap`, one background task finishes the copy, and a hook makes the
+    optimizers' next step wait for it.
     """
 
-    def __init__(self, group: Group, overlap: bool) -> None:
-        self.buffer = Buffer()
+    def __init__(self, group: Group, overlap: bool, lent: Buffer | None = None) -> None:
+        self.buffer = lent or Buffer()
+        self._owns_buffer = lent is None
+        self._plan: Plan | None = None  # that the buffer is laid out for
         self.shards: list[PlannedShard] = []
         self.bounded = False  # the shards take turns in two slabs
         self._group, self._overlap = group, overlap
@@ -59,8 +62,11 @@ class Stager:
         self._behind: Future[None] | None = None
         self._hooks: dict[int, tuple[object, Any]] = {}
 
-    def arrange(self, plan: Plan, leaves: Sequence[Leaf]) -> None:
+    def arrange_if_new(self, plan: Plan, leaves: Sequence[Leaf]) -> None:
         """Collective. Lay a new plan out in memory: all of it if the host has room, else two small shards at a time."""
+        if plan is self._plan:
+            return
+        self._plan = None
         self.buffer.stop_preparing()
         host, needed = socket.gethostname(), max(plan.nbytes - self.buffer.nbytes, 0)
         gathered = self._group.all_gather(
@@ -77,6 +83,7 @@ class Stager:
                 "checkpoint is written", needed >> 20, host, available >> 20,
             )  # fmt: skip
         self._group.run_on_all("allocate staging memory", lambda: self._lay_out(plan, leaves, bound))
+        self._plan = plan
 
     def queued_work(self) -> cuda.QueuedWork:
         """Call it as a save begins. The GPUs are those of the previous save."""
@@ -132,7 +139,8 @@ class Stager:
             hook.remove()
         self._hooks.clear()
         self.wait_for_copy()
-        self.buffer.close()
+        if self._owns_buffer:
+            self.buffer.close()
 
     def _late(self, snapshot: CapturedState) -> list[bool]:
         """For each leaf, whether its copy can wait. A step that is replayed in a CUDA graph would run no hook."""
@@ -200,7 +208,7 @@ def _fail(staged: Iterable[Staged], error: BaseException) -> None:
     for each in staged:
         if not each.file.done():
             each.file.set_exception(
-                error if isinstance(error, Exception) else CheckpointError("the copy was interrupted")
+                error if isinstance(error, Exception) else InterruptedSaveError("the copy was interrupted")
             )
 
 

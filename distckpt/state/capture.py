@@ -32,9 +32,6 @@ class CapturedState:
     watched: list[torch.Tensor]  # the DTensors among those, which count their own changes
 
 
-Snapshot = CapturedState
-
-
 def capture(state: Mapping[str, object], world: int) -> CapturedState:
     live = Live(state)
     for _, obj in live.of_kind("stateful"):  # in one order on all ranks, since a `state_dict` may be collective
@@ -79,6 +76,15 @@ def check_savable(live: Live) -> tuple[dict[str, Node], list[Leaf]]:
     with live.generators_kept():
         trees = {name: walk.item(live.entries[name], name, 0) for name in live.names if name != RNG}
     return trees, walk.leaves
+
+
+def check_optimizer_savable(state: Mapping[str, object], optimizer: torch.optim.Optimizer) -> None:
+    """After its first step, when it has state: raise what a save would. One that is not in `state` is passed over."""
+    live = Live(state)
+    for path, obj in (*live.of_kind("optimizer"), *live.of_kind("stateful")):
+        if obj is optimizer:
+            with live.generators_kept():
+                Walk(live).item(obj, path, 0)
 
 
 def _memory(tensor: torch.Tensor) -> tuple[int, int] | None:

@@ -7,13 +7,10 @@ from distckpt.weights.report import LoadReport
 from distckpt.weights.request import match_suffixes
 from distckpt.weights.source import Source, open_source
 
-adopt = import_state
-
 __all__ = [
     "LoadReport",
     "Opaque",
     "Source",
-    "adopt",
     "import_state",
     "is_fetched",
     "load_weights",

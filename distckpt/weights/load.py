@@ -8,8 +8,8 @@ from typing import Any
 
 from distckpt.comm import Cluster, Group
 from distckpt.errors import CheckpointError, InvalidArgumentError
-from distckpt.restore.choose import Step, check_step
-from distckpt.run.catalog import Location
+from distckpt.run.run import Location
+from distckpt.run.select import Step, check_step
 from distckpt.state import frozen
 from distckpt.storage import redact
 from distckpt.weights import names
@@ -18,7 +18,7 @@ from distckpt.weights.importing.plan import ImportPlan
 from distckpt.weights.match import WeightMatch
 from distckpt.weights.report import LoadReport
 from distckpt.weights.request import Request, Transform
-from distckpt.weights.runs import StoredCheckpoint, use_checkpoint
+from distckpt.weights.runs import RunSource, use_checkpoint
 from distckpt.weights.share import open_everywhere
 from distckpt.weights.source import Source
 
@@ -118,7 +118,7 @@ class _WeightLoad:
         group.run_on_all("change the model", match.apply)
         return report
 
-    def from_checkpoint(self, checkpoint: StoredCheckpoint) -> LoadReport:
+    def from_checkpoint(self, checkpoint: RunSource) -> LoadReport:
         group, request = self._group, self._request
         source = checkpoint.open(request.entry, self._label)
         view, weights = group.run_on_all("select", lambda: request.select(source))

@@ -15,13 +15,11 @@ from distckpt.comm import Cluster, Group
 from distckpt.errors import CheckpointNotFoundError
 from distckpt.format.manifest import ITEM_SIZES, Manifest
 from distckpt.format.trees import Node, nodes_in, tag_of
-from distckpt.restore.choose import Step
 from distckpt.restore.fill import fill
 from distckpt.restore.load import read_value
 from distckpt.restore.read import Shards
-from distckpt.restore.resume import find
-from distckpt.run.catalog import is_checkpoint
-from distckpt.run.disks import Disks
+from distckpt.run.run import Run, is_checkpoint
+from distckpt.run.select import Step, find
 from distckpt.state.decode import decode
 from distckpt.state.generators import RNG
 from distckpt.state.lazy import LazyTensor
@@ -38,11 +36,11 @@ _SMALL_ENTRY = 1 << 20  # bytes up to which an entry beside the weights is read 
 _EMPTY_FOLDER = "memory://distckpt-no-access"
 
 
-def use_checkpoint(group: Group, location: str, step: Step, use: Callable[["StoredCheckpoint"], T]) -> T:
+def use_checkpoint(group: Group, location: str, step: Step, use: Callable[["RunSource"], T]) -> T:
     """Collective. Call `use` on the checkpoint of a run, and on an older one if it turns out to have lost bytes."""
     storage = group.run_on_all("open the run", partial(_storage_of, location, group.world))
-    disks = Disks.discover(group, storage, None)
-    found, _ = find(group, disks, None, step, None, lambda shards: [use(StoredCheckpoint(shards, location))])
+    run = Run.discover(group, storage)
+    found = find(run, step, None, lambda stored: [use(RunSource(Shards(stored), location))])
     if not found.result:
         raise CheckpointNotFoundError(f"{redact(location)} holds no committed checkpoint.")
     return found.result[0]
@@ -54,7 +52,7 @@ def _storage_of(location: str, world: int) -> Storage:
     return open_storage(location if has_access else _EMPTY_FOLDER)
 
 
-class StoredCheckpoint:
+class RunSource:
     """One checkpoint while the ranks load from it. Its methods are collective, and are for the caller's thread."""
 
     def __init__(self, shards: Shards, location: str) -> None:
@@ -150,7 +148,7 @@ class _LaterReader:
     id: str
 
     def read(self, tree: Node) -> Any:
-        def use(checkpoint: StoredCheckpoint) -> Any:
+        def use(checkpoint: RunSource) -> Any:
             if checkpoint.id != self.id:
                 raise CheckpointNotFoundError(f"Step {self.step} of {redact(self.location)} has been saved anew.")
             return checkpoint.read_whole(tree)

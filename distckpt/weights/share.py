@@ -20,9 +20,9 @@ import xxhash
 from distckpt.comm import Group
 from distckpt.comm.ranks import lowest
 from distckpt.errors import CheckpointError, CheckpointNotFoundError, CorruptCheckpointError
-from distckpt.restore.choose import Step
-from distckpt.run.catalog import Location, scan
-from distckpt.storage import open_storage, redact
+from distckpt.run.run import Location, Run
+from distckpt.run.select import Step
+from distckpt.storage import redact
 from distckpt.weights.fetch.downloads import reporting_to
 from distckpt.weights.fetch.schemes import is_local, locate
 from distckpt.weights.formats import training
@@ -133,7 +133,7 @@ def _look(source: Location, checksum: str | None, whole_run: bool, *, with_commi
         return _View(files={name: str(path) for name, path in found.items()})
     if checksum:
         raise CheckpointError(f"`checksum` is that of one file, and {redact(source)} is a checkpoint of several.")
-    return _View(run=found, commits=list(scan([open_storage(found)]).folders) if with_commits else [])
+    return _View(run=found, commits=list(Run.open(found).survey().folders) if with_commits else [])
 
 
 def _main_view(views: Mapping[int, _View], sources: list[str]) -> _View:

@@ -9,8 +9,8 @@ from typing import Any
 
 from distckpt.errors import CheckpointError
 from distckpt.restore.checkpoint import open_checkpoint
-from distckpt.restore.choose import Step
-from distckpt.run.catalog import Location
+from distckpt.run.run import Location
+from distckpt.run.select import Step
 from distckpt.state.lazy import LazyTensor
 from distckpt.storage import redact
 from distckpt.weights import entries, names

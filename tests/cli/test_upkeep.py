@@ -8,7 +8,7 @@ import pytest
 import torch
 
 import distckpt
-from distckpt.cli.view import View
+from distckpt.run import garbage
 from tests.cli.conftest import flip, model_at, shard_of, steps_in
 from tests.publish.test_export import assert_same, contents
 
@@ -70,14 +70,14 @@ def test_abandoned_checkpoints_do_not_displace_the_line_that_goes_on(cli, run):
 
 
 def test_prune_spares_a_step_that_was_saved_anew_since_it_looked(cli, run, monkeypatch):
-    def save_first(view):
+    def save_first(*arguments):
         monkeypatch.undo()
         with distckpt.CheckpointManager(run, {"model": model_at(10)}) as manager:
             manager.resume(0)
             manager.save(10)
-        return view.resumed()
+        return garbage.expired(*arguments)
 
-    monkeypatch.setattr(View, "resumed", save_first)
+    monkeypatch.setattr(garbage, "expired", save_first)
     cli("prune", run, "--last", 1)
     assert steps_in(run) == [50, 10] and resumed(run) == 10
 
@@ -90,13 +90,13 @@ def test_prune_leaves_a_copy_under_another_name_whole(cli, run):
 
 
 def test_prune_removes_no_shard_of_a_manifest_that_it_could_not_read_again(cli, run, monkeypatch):
-    def damage_first(view):
+    def damage_first(*arguments):
         monkeypatch.undo()
         flip(run / "step-00000010/manifest.json")
-        return view.resumed()
+        return garbage.expired(*arguments)
 
     shard = shard_of(run, 10)
-    monkeypatch.setattr(View, "resumed", damage_first)
+    monkeypatch.setattr(garbage, "expired", damage_first)
     assert "step-00000010/manifest.json cannot be read" in cli.error("prune", run, "--last", 1)
     assert shard.exists()
 

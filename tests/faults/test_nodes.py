@@ -214,8 +214,9 @@ def seeing_late(rank, root, stale):
     with Job(root, host=str(rank), keep=2) as job:
         job.resume()
         job.wait()
-        real, storage = os.scandir, job._saver.disks.folder.storage
+        real, storage = os.scandir, job._checkpointer._run.storage
         if rank == 1:
+            storage.names = lambda: set(os.listdir(stale))
             storage.list = lambda folder="", list=storage.list: stale_listing(list, folder)
 
         def stale_listing(list, folder):
@@ -234,16 +235,8 @@ def test_a_host_that_sees_a_shared_folder_late_costs_no_checkpoint(tmp_path):
 
 
 def blind_to_probes(rank, root):
-    real = os.scandir
-
-    class Late(list):
-        def __enter__(self):
-            return self
-
-        def __exit__(self, *_):
-            pass
-
-    os.scandir = lambda path: Late(entry for entry in real(path) if "probe" not in entry.name)
+    real = os.listdir
+    os.listdir = lambda path: [name for name in real(path) if "probe" not in name]
     saved(root, 1, 2, 2, 3, host=str(rank), keep=2)
     return resumed(root)
 

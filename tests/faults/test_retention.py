@@ -83,7 +83,7 @@ def test_starting_afresh_keeps_the_old_line_until_the_new_one_replaces_it(tmp_pa
     assert steps_in(tmp_path) == [6, 1] and resumed(tmp_path) == 1
 
 
-def test_a_step_that_is_saved_again_is_replaced_and_takes_new_metrics(tmp_path):
+def test_a_step_that_is_saved_again_is_replaced_and_keeps_its_metrics(tmp_path):
     with Job(tmp_path) as job:
         job.put(1)
         job.record(1, {"old": 1})
@@ -91,7 +91,7 @@ def test_a_step_that_is_saved_again_is_replaced_and_takes_new_metrics(tmp_path):
         job.record(1, {"new": 2})
         job.put(1, 11)
     assert_tidy([tmp_path], [1])
-    assert resumed(tmp_path) == 11 and list_checkpoints(tmp_path)[0].metrics == {"new": 2}
+    assert resumed(tmp_path) == 11 and list_checkpoints(tmp_path)[0].metrics == {"old": 1, "new": 2}
 
 
 def test_a_damaged_checkpoint_takes_no_slot_even_after_a_restart(tmp_path):
@@ -140,7 +140,7 @@ def test_a_pruned_checkpoint_goes_from_a_disk_whose_manifest_of_it_is_damaged(tm
 def test_a_listing_that_is_late_to_show_a_commit_does_not_cost_its_shards(tmp_path):
     with Job(tmp_path, keep=1) as job:
         job.put(1, blocking=True)
-        storage = job._saver.disks.folder.storage
+        storage = job._checkpointer._run.storage
         listing = storage.list
         storage.list = lambda name="": {
             file: item for file, item in listing(name).items() if (name, file) != ("step-00000002", "manifest.json")

@@ -79,7 +79,7 @@ def test_a_reader_gets_a_checkpoint_at_whatever_moment_the_live_job_prunes(tmp_p
                 if next(counter) == point:
                     live.put(step, blocking=True)
 
-            with intercepted(tmp_path, before, ["scandir", "open"]):
+            with intercepted(tmp_path, before, ["listdir", "scandir", "open"]):
                 assert read(tmp_path) in (step - 1, step)
             if steps_in(tmp_path) != [step]:
                 break

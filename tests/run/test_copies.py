@@ -8,7 +8,7 @@ from distckpt import CheckpointError
 from distckpt.comm.channel import Channel
 from distckpt.comm.ranks import mask_of
 from distckpt.run.copies import Original, plan_copies
-from distckpt.run.disks import Place
+from distckpt.run.places import Place
 from tests.support.faults import Job, assert_tidy, intercepted, refuse, shards_of, warnings_logged
 from tests.support.ranks import run_ranks
 
@@ -24,7 +24,7 @@ def test_copies_are_even_and_on_other_hosts(hosts, disks_each, ranks_each, copie
     ]
     world = len(places) * ranks_each
     originals = [Original(n, 10**8 + n, n // 2, frozenset([n // 2 // ranks_each])) for n in range(2 * world)]
-    plan = plan_copies(originals, places, copies)
+    plan = plan_copies(originals, places, copies, range(len(places)))
     holders = {original.number: list(original.disks) for original in originals}
     for copy in plan:
         assert copy.sender == originals[copy.number].sender

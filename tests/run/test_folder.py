@@ -2,7 +2,10 @@
 
 import pytest
 
-from distckpt.run.folder import Labels, RunFolder
+from distckpt.format.labels import Labels
+from distckpt.run.folder import RunFolder
+from distckpt.run.garbage import delete_checkpoint
+from distckpt.run.run import Run
 from distckpt.storage import open_storage
 from tests.format.records import commit, write_step
 
@@ -43,7 +46,7 @@ def test_a_replaced_manifest_is_read_again(tmp_path, folder):
 
 def test_damaged_labels_count_as_a_pin(tmp_path, folder):
     step, labels = write_step(tmp_path, commit(1)), Labels("00000001", 5, False, {"loss": float("inf")}, False)
-    folder.write_labels(step.name, labels)
+    folder.update_labels(step.name, labels)
     assert folder.scan()[step.name].labels == labels
     (step / "labels.json").write_bytes(b"{}")
     assert folder.scan()[step.name].labels.pinned
@@ -51,12 +54,11 @@ def test_damaged_labels_count_as_a_pin(tmp_path, folder):
 
 def test_removal_takes_only_the_unwanted_checkpoints_own_files(tmp_path, folder):
     steps = [write_step(tmp_path, commit(sequence)) for sequence in (1, 2, 3, 4)]
-    folder.write_labels(steps[0].name, Labels("00000001", 1, False, {}, False))
+    folder.update_labels(steps[0].name, Labels("00000001", 1, False, {}, False))
     (steps[1] / "model.safetensors").write_text("the user's")
     (steps[2] / "manifest.json").write_text("damaged")
     spared = [name for name in files(tmp_path) if name.startswith((steps[2].name, steps[3].name))]
-    listing, unwanted = folder.scan(), {"00000001", "00000002", "00000003"}
-    folder.retire(listing, unwanted)
-    assert [found.commit for found in folder.scan().values()] == [None, None, None, commit(4)]
-    folder.sweep(listing, unwanted.__contains__)
+    run = Run.open(tmp_path)
+    catalog = run.survey()
+    assert [delete_checkpoint(run, catalog, each) for each in catalog.commits[:-1]] == [[], []]
     assert files(tmp_path) == ["step-00000020", "step-00000020/model.safetensors", *spared]

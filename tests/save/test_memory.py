@@ -34,7 +34,7 @@ def save_with_little_memory(rank, folder):
             manager.save(step)
             for tensor in state["weights"].values():
                 tensor += 1
-        return manager._saver.stager.buffer.nbytes, warnings
+        return manager._checkpointer._stager.buffer.nbytes, warnings
 
 
 def test_a_share_that_does_not_fit_is_streamed_with_one_warning(tmp_path):
@@ -69,7 +69,7 @@ def test_the_buffer_is_ready_before_the_first_save_and_is_used_again(tmp_path):
     model = torch.nn.Linear(1000, 1000, bias=False)
     optimizer = torch.optim.AdamW(model.parameters())
     with CheckpointManager(tmp_path, {"model": model, "optimizer": optimizer}) as manager:
-        buffer = manager._saver.stager.buffer
+        buffer = manager._checkpointer._stager.buffer
         manager.resume()
         assert buffer.nbytes == 0
         model(torch.ones(1000)).sum().backward()
@@ -98,14 +98,14 @@ def test_the_limit_of_any_enclosing_cgroup_counts(tmp_path, membership, files):
     assert list(memory._cgroup_headroom(tmp_path, tmp_path / "membership")) == [350]
 
 
-def test_the_buffer_grows_when_a_slow_first_step_gives_the_optimizer_its_state(tmp_path):
-    model = torch.nn.Linear(1000, 1000, bias=False)
-    optimizer = torch.optim.AdamW(model.parameters())
-    with CheckpointManager(tmp_path, {"model": model, "optimizer": optimizer}) as manager:
-        model(torch.ones(1000)).sum().backward()
-        wait_until(lambda: manager._saver.stager.buffer.nbytes > 4e6)
-        optimizer.step()
-        wait_until(lambda: manager._saver.stager.buffer.nbytes > 12e6)
+def test_the_buffer_grows_with_each_optimizer_that_takes_its_first_step(tmp_path):
+    models = [torch.nn.Linear(1000, 1000, bias=False) for _ in range(2)]
+    optimizers = [torch.optim.AdamW(model.parameters()) for model in models]
+    with CheckpointManager(tmp_path, {"models": models, "optimizers": optimizers}) as manager:
+        for model, optimizer, nbytes in zip(models, optimizers, (16e6, 24e6), strict=True):
+            model(torch.ones(1000)).sum().backward()
+            optimizer.step()
+            wait_until(lambda nbytes=nbytes: manager._checkpointer._stager.buffer.nbytes > nbytes)
 
 
 def wait_until(condition):
@@ -118,7 +118,7 @@ def wait_until(condition):
 def test_closing_frees_the_buffer_but_never_empties_it_under_a_reader(tmp_path):
     with CheckpointManager(tmp_path, big_state()) as manager:
         manager.save(1, blocking=True)
-        view = manager._saver.stager.buffer.slabs[0].memory[:MB]  # as a writer has that Ctrl-C left behind
+        view = manager._checkpointer._stager.buffer.slabs[0].memory[:MB]  # as a writer has that Ctrl-C left behind
         staged, pages = bytes(view), weakref.ref(view.obj)
     assert any(staged) and view == staged
     del view

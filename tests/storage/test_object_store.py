@@ -9,7 +9,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from distckpt import CheckpointError, CheckpointManager, list_checkpoints, open_checkpoint
-from distckpt.policy import post
+from distckpt.run.requests import post
 from distckpt.storage import open_storage
 from tests.storage.jobs import MEGABYTE, Job, be_impatient, check_objects, committed, values
 from tests.support.ranks import run_ranks

@@ -11,7 +11,7 @@ from typing import IO, TypeVar, overload
 from urllib.parse import quote, urljoin
 
 from distckpt.errors import CheckpointError, CheckpointNotFoundError
-from distckpt.run.catalog import Location, is_checkpoint
+from distckpt.run.run import Location, is_checkpoint
 from distckpt.storage import redact
 from distckpt.weights.fetch.checksums import Checksum
 from distckpt.weights.fetch.downloads import cached, copy, download

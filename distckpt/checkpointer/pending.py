@@ -4,6 +4,7 @@ from concurrent.futures import Future, wait
 from dataclasses import dataclass
 
 from distckpt.comm.failure_detector import FailureDetector
+from distckpt.format.manifest import Commit
 from distckpt.run.catalog import CheckpointInfo
 
 
@@ -17,14 +18,20 @@ class SaveStats:
     nbytes: int | None = None  # of the whole checkpoint
 
 
+@dataclass(frozen=True)
+class Committed:
+    commit: Commit
+    path: str
+
+
 class PendingSave:
     """A save in flight. Its methods are local to the rank, and asking for a failure does not clear it."""
 
-    def __init__(self, step: int, watch: FailureDetector) -> None:
+    def __init__(self, step: int, outcome: "Future[Committed]", detector: FailureDetector) -> None:
         self.step = step
         self.stats = SaveStats()
-        self._watch = watch
-        self._outcome: Future[CheckpointInfo] = Future()
+        self._detector = detector
+        self._outcome = outcome
 
     def __repr__(self) -> str:
         return f"<PendingSave of step {self.step}: {'done' if self.done() else 'in flight'}>"
@@ -37,4 +44,5 @@ class PendingSave:
         """Wait for the commit, or raise its failure. Raises TimeoutError after `timeout` seconds."""
         if timeout is not None and not wait([self._outcome], timeout).done:
             raise TimeoutError(f"the save of step {self.step} is still in flight after {timeout:g} s")
-        return self._watch.result(self._outcome, "writer", f"the save of step {self.step}")
+        committed = self._detector.result(self._outcome, "writer", f"the save of step {self.step}")
+        return CheckpointInfo.of(committed.commit, committed.path)

@@ -10,8 +10,8 @@ from datetime import datetime, timedelta
 import pytest
 import torch
 
-from distckpt import CheckpointError, CheckpointManager, Preempted, list_checkpoints, policy
-from distckpt.save import ending
+from distckpt import CheckpointError, CheckpointManager, Preempted, list_checkpoints
+from distckpt.run import requests
 from distckpt.storage import open_storage
 from tests.support.ranks import run_ranks
 
@@ -53,7 +53,7 @@ def run_until_stopped(rank, folder, cause):
         for step in range(manager.resume() + 1, 100_000):
             state["progress"]["step"] = step
             if step == 5 and rank == 1:
-                policy.post(open_storage(folder), cause) if cause == "stop" else os.kill(os.getpid(), cause)
+                requests.post(open_storage(folder), cause) if cause == "stop" else os.kill(os.getpid(), cause)
             manager.maybe_save(step)
     assert signal.signal(signal.SIGUSR1, previous) is own
     assert signal.getsignal(signal.SIGTERM) == signal.SIG_DFL
@@ -71,12 +71,12 @@ def test_one_rank_being_told_stops_all_at_one_durable_step(tmp_path):
         assert [outcome[:3] for outcome in outcomes] == [outcome[:3] for outcome in results[0]]
         assert [outcome[1:3] for outcome in outcomes] == [("SIGTERM", 143), ("SIGUSR1", 143), ("request", 0)]
     assert [outcomes[1][3] for outcomes in results] == [[], ["own handler"], []]
-    assert policy.pending(open_storage(tmp_path / "stop")) == []
+    assert requests.pending(open_storage(tmp_path / "stop")) == []
 
 
 def test_a_request_to_save_is_served_once(tmp_path):
     with CheckpointManager(tmp_path, {"x": torch.ones(1)}) as manager:
-        policy.post(open_storage(tmp_path), "save")
+        requests.post(open_storage(tmp_path), "save")
         saved = [step for step in range(1, 500) if manager.maybe_save(step)]
     assert saved == steps_in(tmp_path) == [1]
 
@@ -94,7 +94,7 @@ def test_a_request_file_made_by_hand_is_served_each_time(tmp_path):
 def stop_with_a_broken_mirror(rank, folder, cause, ending_by):
     manager = CheckpointManager(folder / "run", {"x": torch.ones(1)}, mirror=folder / "file/mirror")
     if rank == 0 and cause == "request":
-        policy.post(open_storage(folder / "run"), "stop")
+        requests.post(open_storage(folder / "run"), "stop")
     with pytest.raises(Preempted) as stop, manager if ending_by == "with" else nullcontext():
         for step in range(1, 100_000):
             manager.maybe_save(step)
@@ -105,7 +105,7 @@ def stop_with_a_broken_mirror(rank, folder, cause, ending_by):
             manager.wait()
         manager.close()
     elif ending_by == "exit":
-        assert ending.wind_down(manager._saver, retry_mirror=True) is None
+        assert manager._checkpointer.shutdown(retry_mirror=True) is None
     assert (stop.value.reason, steps_in(folder / "run")) == (cause, [step])
 
 

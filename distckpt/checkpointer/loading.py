@@ -1,0 +1,87 @@
+"""The collectives of `resume`, `load` and `peek`, on the caller's thread."""
+
+import logging
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+from distckpt.checkpointer.tracked import TrackedState
+from distckpt.comm import Group
+from distckpt.errors import CheckpointNotFoundError, InvalidArgumentError
+from distckpt.restore.load import peek_entry
+from distckpt.restore.read import Shards
+from distckpt.run.run import Location, Run, is_checkpoint
+from distckpt.run.select import Found, Ranking, Step, check_step, find
+from distckpt.storage import open_storage, redact
+from distckpt.weights import import_state, is_fetched
+
+log = logging.getLogger("distckpt")
+
+
+@dataclass(frozen=True)
+class _Wanted:
+    step: Any
+
+
+def resume(run: Run, state: TrackedState, step: object, skip: Iterable[str], ranked_by: Ranking | None) -> Found[None]:
+    step, skipped = _agreed_step(run.group, step), _names(skip)
+    if step == 0:
+        found = Found[None](run.survey())
+    else:
+        found = find(run, step, ranked_by, lambda stored: state.loader.load(Shards(stored), skipped, resuming=True))
+    if not found.commit:
+        state.loader.check(run.group)
+
+    reached = found.commit.order if found.commit else ()
+    newer = [commit.step for commit in found.catalog.commits if commit.order > reached]
+    if step is not None and newer:
+        back_to = found.commit.step if found.commit else 0
+        log.warning("Going back to step %d, past the newer commits of steps %s", back_to, newer)
+    if found.commit and run.group.rank == 0:
+        log.info("Resumed step %d from %s", found.commit.step, run.info(found.catalog, found.commit).path)
+    return found
+
+
+def load(
+    group: Group,
+    state: TrackedState,
+    source: Location,
+    step: object,
+    skip: Iterable[str],
+    rename: Mapping[str, str] | None,
+) -> int:
+    """From another run, or from a checkpoint that something else wrote. Returns the step that it names."""
+    step, skipped = _agreed_step(group, step), _names(skip)
+    if group.on_any_rank("is it a run", lambda: not is_fetched(source) and is_checkpoint(source)):
+        run = Run.discover(group, group.run_on_all("open the source", partial(open_storage, source)))
+        found = find(run, step, None, lambda stored: state.loader.load(Shards(stored), skipped, False))
+        if not found.commit:
+            raise CheckpointNotFoundError(f"{redact(source)} has no committed checkpoint")
+        return found.commit.step
+    if step is not None:
+        raise CheckpointNotFoundError(f"{redact(source)} is not a distckpt run, so it has no step {step!r} to choose")
+
+    def before_change() -> None:
+        state.loader.undefined = True
+
+    named = import_state(state.entries, source, skip=skipped, group=group, rename=rename, before_change=before_change)
+    state.loader.undefined = False
+    return named
+
+
+def peek(run: Run, entry: str, default: object, ranked_by: Ranking | None) -> Any:
+    found = find(run, None, ranked_by, lambda stored: peek_entry(Shards(stored), entry, default))
+    return found.result if found.commit else default
+
+
+def _agreed_step(group: Group, step: object) -> Step:
+    wanted = group.all_gather("agree on the step", lambda: [_Wanted(check_step(step))])
+    if len(wanted.distinct(_Wanted)) > 1:
+        steps = [each.step for each in wanted.by_rank(_Wanted).values()]
+        raise InvalidArgumentError(f"every rank must ask for the same step, but they asked for {steps}")
+    return check_step(step)
+
+
+def _names(skip: Iterable[str]) -> list[str]:
+    return [skip] if isinstance(skip, str) else list(skip)

@@ -1,0 +1,56 @@
+"""A Checkpointer's options, and checking them before the ranks rely on them."""
+
+from dataclasses import dataclass, field, replace
+from datetime import datetime, timedelta
+from typing import Literal
+
+from distckpt.policy import Keep, Schedule, check_deadline
+from distckpt.policy.keep import positive_int
+from distckpt.run.run import Location
+
+DEFAULT_TIMEOUT = timedelta(minutes=10)
+
+
+@dataclass(frozen=True)
+class Options:
+    """As the user gave them: see CheckpointManager. Those that show in the `repr` must be equal on all ranks."""
+
+    keep: int | Keep | None = None
+    every: int | timedelta | Literal["auto"] = timedelta(minutes=30)
+    copies: int | None = None
+    overlap: bool = False
+    mirror: Location | None = field(default=None, repr=False)
+    deadline: datetime | timedelta | None = field(default=None, repr=False)
+    timeout: timedelta = field(default=DEFAULT_TIMEOUT, repr=False)
+
+    @property
+    def retention(self) -> Keep | None:
+        if self.keep is None or isinstance(self.keep, Keep):
+            return self.keep
+        return Keep(last=positive_int("keep", self.keep))
+
+    @property
+    def ranked_by(self) -> tuple[str, str] | None:
+        keep = self.retention
+        return (keep.metric, keep.mode) if keep and keep.metric and keep.mode else None
+
+    @property
+    def timeout_seconds(self) -> float:
+        """A rank with a bad timeout must still meet the others, to tell them. It waits for as long as by default."""
+        valid = isinstance(self.timeout, timedelta) and self.timeout > timedelta(0)
+        return (self.timeout if valid else DEFAULT_TIMEOUT).total_seconds()
+
+    def checked(self) -> "Options":
+        """The options in a form that is equal wherever they mean the same. Raises TypeError or ValueError."""
+        if not isinstance(self.timeout, timedelta):
+            raise TypeError(f"timeout must be a timedelta, not {self.timeout!r}")
+        if self.timeout <= timedelta(0):
+            raise ValueError(f"timeout must be positive, not {self.timeout!r}")
+        check_deadline(self.deadline)
+        return replace(
+            self,
+            keep=self.retention,
+            every=Schedule(self.every).every,
+            copies=None if self.copies is None else positive_int("copies", self.copies),
+            overlap=bool(self.overlap),
+        )

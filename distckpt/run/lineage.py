@@ -1,0 +1,95 @@
+"""The line of commits that a job continues, and what it has seen in its directory."""
+
+import hashlib
+from collections.abc import Collection
+from dataclasses import dataclass, replace
+
+from distckpt.errors import CheckpointError
+from distckpt.format.manifest import Commit
+from distckpt.run.catalog import Catalog
+
+
+def new_run_id(nonce: str) -> str:
+    """An attempt's nonce admits connections, so only a digest of it is written to disk."""
+    return hashlib.sha256(nonce.encode()).hexdigest()[:16]
+
+
+@dataclass(frozen=True)
+class Lineage:
+    """A value that is equal on all ranks. Background tasks are given the one that held when they were asked for."""
+
+    run: str
+    head: Commit | None = None  # what the state was resumed from, or last saved as
+    highest: int = 0  # the highest sequence number that was seen or used
+    resumed_at: int | None = None  # `highest` at the resume; None if there was none
+    known: frozenset[str] = frozenset()  # the commits seen at the resume, or made since
+    lost: frozenset[str] = frozenset()  # the commits that could not be read
+    restarts: int = 0
+    trained_seconds: float = 0.0  # before this attempt
+
+    @property
+    def has_saved(self) -> bool:
+        """Whether the head was committed since the last resume."""
+        return self.head is not None and self.head.sequence > (self.resumed_at or 0)
+
+    def resumed(self, catalog: Catalog, commit: Commit | None, lost: Collection[str] = ()) -> "Lineage":
+        """The lineage that continues from `commit`, or with None starts afresh."""
+        newest = catalog.all_commits[-1] if catalog.all_commits else None
+        latest = commit or newest
+        highest = max(self.highest, newest.sequence if newest else 0)
+        lineage = replace(
+            self,
+            run=latest.run if latest else self.run,
+            head=commit,
+            highest=highest,
+            resumed_at=highest,
+            known=self.known.union(catalog.folders),
+            lost=self.lost.union(lost),
+        )
+        if newest and self.resumed_at is None and not self.known:
+            return replace(lineage, restarts=newest.restarts + 1, trained_seconds=newest.trained_seconds)
+        return lineage
+
+    def attempted(self, commit: Commit) -> "Lineage":
+        """Never reuse this id or sequence number, even if the save fails: a manifest with them may be on one disk."""
+        return replace(self, highest=commit.sequence, known=self.known | {commit.id})
+
+    def committed(self, commit: Commit) -> "Lineage":
+        return replace(self, head=commit)
+
+    def abandoned(self) -> tuple[tuple[int, int], ...]:
+        """For the next commit: what its line passed over before, and whatever came after the head."""
+        earlier, reached = (self.head.abandoned, self.head.sequence) if self.head else ((), 0)
+        return (*earlier, (reached + 1, self.highest)) if self.highest > reached else earlier
+
+    def check_directory(self, catalog: Catalog, where: str, *, saving: int | None = None) -> None:
+        """Refuse to write where something else has: going on would bury that work, and retention would delete it."""
+        catalog.check_readable()
+        foreign = self._foreign(catalog)
+        if foreign and self.resumed_at is not None:
+            raise CheckpointError(
+                f"{where} has a checkpoint of step {foreign[-1].step} that this job neither made nor saw when it "
+                "resumed: another job writes there. Stop one of them, or give each its own directory"
+            )
+        if self.resumed_at is None and (foreign or (catalog.problems and not self.known)):
+            raise CheckpointError(
+                f"{where} already has checkpoints, which this job neither made nor resumed. Call resume() first, "
+                "resume(step=0) to start afresh there, or use another directory"
+            )
+        if any(commit.step == saving and commit.run != self.run for commit in catalog.commits):
+            raise CheckpointError(f"{where} has another run's step {saving}: move that run's step folders away")
+
+    def check_mirror(self, catalog: Catalog, where: str) -> None:
+        """Like `check_directory`. A mirror that was down at the resume may hold older commits of this run, unseen."""
+        if self.resumed_at is None:
+            return self.check_directory(catalog, where)
+        catalog.check_readable()
+        foreign = [each for each in self._foreign(catalog) if each.run != self.run or each.sequence > self.resumed_at]
+        if foreign:
+            raise CheckpointError(
+                f"{where} has a checkpoint of step {foreign[-1].step} that this job did not see when it resumed, so "
+                "nothing is uploaded. If the mirror was down then, restart the job; else another job writes there"
+            )
+
+    def _foreign(self, catalog: Catalog) -> list[Commit]:
+        return [commit for commit in catalog.all_commits if commit.id not in self.known]

@@ -1,0 +1,115 @@
+"""The rules of `Keep` applied to a run's history, with its rollbacks, replaced steps and damage. Pure functions."""
+
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from typing import NamedTuple
+
+from distckpt.format.manifest import Commit
+from distckpt.policy.keep import Keep, best, kept
+from distckpt.run.catalog import Catalog, abandons
+from distckpt.run.lineage import Lineage
+
+LOOKED_AT_IN_TURN = 8  # old step folders, at each save
+
+
+class Record(NamedTuple):
+    """What retention needs to know of a checkpoint."""
+
+    commit: Commit  # with its latest labels
+    folder: str
+    damaged: bool
+    on_line: bool  # a resume could fall back to it
+
+
+@dataclass(frozen=True)
+class History:
+    """What a job remembers of its run from one save to the next, so that a save need not look at all of it.
+
+    A save looks into the step folders that are new or `unsettled`, and into a few others in turn. Nothing is deleted
+    on the strength of memory alone: a checkpoint is looked at again first. The empty History looks at everything.
+    """
+
+    folders: tuple[str, ...] = ()  # all step folders, the one looked at longest ago first
+    unsettled: frozenset[str] = frozenset()  # the best checkpoints, and folders that had something to be removed
+    ranked: tuple[Record, ...] = ()  # the checkpoints that hold a place among the last or the best
+    diverged: frozenset[str] = frozenset()  # only a long stretch of the line shows these, so they are remembered
+    _all: frozenset[str] = field(default=frozenset(), repr=False)  # `folders`, for quick look-ups
+
+    def unchanged(self, but: Collection[str] = ()) -> frozenset[str]:
+        """The folders that the next look passes over."""
+        return self._all.difference(self.folders[:LOOKED_AT_IN_TURN], self.unsettled, but)
+
+    def records(self, catalog: Catalog, lineage: Lineage) -> list[Record]:
+        """The run's commits in `catalog`, and the ranked ones in the folders that it leaves out, oldest first."""
+        diverged = self.diverged.union(commit.id for commit in catalog.diverged())
+        fresh = [
+            Record(
+                commit,
+                catalog.folders[commit.id],
+                damaged=commit.id in lineage.lost or not catalog.is_whole(commit),
+                on_line=commit.id not in diverged and not (lineage.head and abandons(lineage.head, commit)),
+            )
+            for commit in catalog.all_commits
+            if commit.run == lineage.run
+        ]
+        unchanged = self.unchanged(but=catalog.names)
+        remembered = [record for record in self.ranked if record.folder in unchanged]
+        return sorted([*remembered, *fresh], key=lambda record: record.commit.order)
+
+    def after(
+        self, catalog: Catalog, survivors: Sequence[Record], keep: Keep | None, unsettled: Collection[str]
+    ) -> "History":
+        """The history once the folders in `catalog` have been looked at."""
+        unchanged = self.unchanged(but=catalog.names)
+        folders = (*filter(unchanged.__contains__, self.folders), *sorted(catalog.names))
+        return History(
+            folders=folders,
+            unsettled=frozenset([*unsettled, *_best_folders(survivors, keep)]),
+            ranked=_ranked(survivors, keep),
+            diverged=self.diverged.union(commit.id for commit in catalog.diverged()),
+            _all=frozenset(folders),
+        )
+
+
+def expired(records: Sequence[Record], keep: Keep | None) -> list[Record]:
+    """The commits that retention drops, and those whose step was saved again.
+
+    A resume never falls back to an abandoned or a diverged commit, so those take no place from the line's own.
+    Leaving a commit out of `records` can only make others stay.
+    """
+    staying = _staying(records, keep)
+    if not all(record.on_line for record in records):
+        staying |= _staying([record for record in records if record.on_line], keep)
+    return [record for record in records if record.commit.id not in staying]
+
+
+def _staying(records: Sequence[Record], keep: Keep | None) -> set[str]:
+    latest: Mapping[int, Record] = {record.commit.step: record for record in records}
+    current = [record for record in records if latest[record.commit.step] is record]
+    damaged = {index for index, record in enumerate(current) if record.damaged}
+    ids = {current[index].commit.id for index in kept(keep, [record.commit for record in current], damaged)}
+    # What a damaged commit replaced may still be needed.
+    damaged_steps = {current[index].commit.step for index in damaged if current[index].commit.id in ids}
+    return ids.union(record.commit.id for record in records if record.commit.step in damaged_steps)
+
+
+def _ranked(survivors: Sequence[Record], keep: Keep | None) -> tuple[Record, ...]:
+    """Those that would stay without a pin or `every`. The others stay whatever comes, and push nothing out."""
+    if keep is None or not (keep.last or keep.every or keep.best):
+        return ()
+    if not keep.every and not any(record.commit.pinned for record in survivors):
+        return tuple(survivors)
+    unpinned = [
+        record._replace(commit=replace(record.commit, pinned=False)) if record.commit.pinned else record
+        for record in survivors
+    ]
+    unranked = {record.commit.id for record in expired(unpinned, replace(keep, last=keep.last or 1, every=None))}
+    return tuple(record for record in survivors if record.commit.id not in unranked)
+
+
+def _best_folders(survivors: Sequence[Record], keep: Keep | None) -> list[str]:
+    if not (keep and keep.best and keep.metric and keep.mode):
+        return []
+    line = [record for record in survivors if record.on_line and not record.damaged]
+    ranking = best([record.commit for record in line], keep.metric, keep.mode)
+    return [line[index].folder for index in ranking[: keep.best]]
