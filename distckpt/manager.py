@@ -2,6 +2,7 @@
 
 import weakref
 from collections.abc import Iterable, Mapping
+from contextlib import AbstractContextManager
 from datetime import datetime, timedelta
 from types import TracebackType
 from typing import TYPE_CHECKING, Any, Literal
@@ -21,7 +22,7 @@ if TYPE_CHECKING:
 class CheckpointManager:
     """Saves `state` in the background and resumes it, on any number of ranks.
 
-    Every rank of `process_group` makes the manager and calls each of its methods, except `record`.
+    Every rank of `process_group` makes the manager and calls each of its methods, except `record` and `paused`.
 
     Args:
         directory: A path or an fsspec URL. It may differ from rank to rank, and need not be shared.
@@ -34,6 +35,8 @@ class CheckpointManager:
         overlap: A promise that optimizers' parameters and state change only in `step()`, so that they can be copied
             behind the next forward and backward pass.
         timeout: The longest wait without progress.
+        step_timeout: End the process when a rank has died, or when the job has not reached `maybe_save` for this
+            long, so that the launcher restarts the job.
         process_group: The ranks that checkpoint together. By default, all.
     """
 
@@ -49,10 +52,18 @@ class CheckpointManager:
         mirror: Location | None = None,
         overlap: bool = False,
         timeout: timedelta = timedelta(minutes=10),
+        step_timeout: timedelta | None = None,
         process_group: "ProcessGroup | None" = None,
     ) -> None:
         options = Options(
-            keep=keep, every=every, copies=copies, overlap=overlap, mirror=mirror, deadline=deadline, timeout=timeout
+            keep=keep,
+            every=every,
+            copies=copies,
+            overlap=overlap,
+            mirror=mirror,
+            deadline=deadline,
+            timeout=timeout,
+            step_timeout=step_timeout,
         )
         self._checkpointer = Checkpointer.join(process_group, directory, state, options)
         self._checkpointer.finish_at_exit()
@@ -112,6 +123,10 @@ class CheckpointManager:
     def record(self, step: int, metrics: Mapping[str, float]) -> None:
         """Add metrics to a saved step, from any one rank. The next `save`, `wait` or `close` applies them."""
         self._checkpointer.record(step, metrics)
+
+    def paused(self) -> AbstractContextManager[None]:
+        """Stop the clock of `step_timeout` for all ranks, as for an evaluation. Any one rank may do so."""
+        return self._checkpointer.paused()
 
     def wait(self) -> None:
         """Return once everything asked for so far is durable, in the mirror too."""

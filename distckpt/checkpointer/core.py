@@ -5,7 +5,7 @@ import os
 import time
 from collections.abc import Iterable, Iterator, Mapping
 from concurrent.futures import Future
-from contextlib import ExitStack, contextmanager, nullcontext
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from enum import Enum, auto
 from functools import partial
 from typing import TYPE_CHECKING, Any, NoReturn
@@ -19,9 +19,11 @@ from distckpt.checkpointer.pending import Committed, PendingSave
 from distckpt.checkpointer.proposal import agreed_commit, propose
 from distckpt.checkpointer.tracked import TrackedState
 from distckpt.checkpointer.trigger import SaveTrigger
+from distckpt.checkpointer.watchdog import Probes, Watchdog
 from distckpt.checkpointer.writer import SaveTask, WriterThread
 from distckpt.comm import Cluster
 from distckpt.errors import CheckpointError, InterruptedSaveError, PeerError, Preempted
+from distckpt.launcher.messages import report_deadline
 from distckpt.policy import RankStatus, SaveDecision
 from distckpt.run.catalog import CheckpointInfo
 from distckpt.run.folder import step_folder
@@ -51,8 +53,8 @@ class Checkpointer:
     """Saves into one run folder and resumes from it, for one set of ranks.
 
     It belongs to the caller's thread, and gives frozen tasks to its writer thread and its mirror thread. Every public
-    method is collective, but for `record` and `shutdown`. The failure of a background save waits in one slot until
-    the next call raises it, on all ranks.
+    method is collective, but for `record`, `paused` and `shutdown`. The failure of a background save waits in one
+    slot until the next call raises it, on all ranks.
 
     It holds none of the user's state, which each call is given, so it can finish its work after its owner is gone.
     It handles signals only once `maybe_save` is called, and the end of the process only after `finish_at_exit`.
@@ -67,6 +69,7 @@ class Checkpointer:
         buffer: Buffer | None = None,
     ) -> None:
         """It takes `cluster` over. A `buffer` is lent for staging, and is not freed at the end."""
+        self._watchdog = Watchdog(cluster)
         try:
             opened = open_run(cluster, directory, state, options)
         except BaseException:
@@ -102,6 +105,12 @@ class Checkpointer:
             cluster.check_training_groups,
         )
         self._trigger = SaveTrigger(cluster, options, directory_run.storage if directory_run.led_disks else None)
+        probes = Probes(
+            is_saving=lambda: _is_running(self._in_flight),
+            is_committing=lambda: _is_running(self._writer.last_to_commit),
+            was_terminated=self._trigger.signals.was_terminated,
+        )
+        self._watchdog.start(options.step_timeout, probes)
 
     @staticmethod
     def join(
@@ -178,12 +187,15 @@ class Checkpointer:
         return self._decide(state, step).save
 
     def maybe_save(self, state: TrackedState, step: object, metrics: object) -> PendingSave | None:
+        self._watchdog.set_training(True)
         decision = self._decide(state, step)
         self._trigger.forget_decision()
         if not decision.save:
             return None
         if decision.stop:
             self._writer.job_is_stopping.set()
+        if decision.stop == "deadline":
+            report_deadline(time.time())  # the stop comes early enough for the save
         try:
             pending = self.save(state, step, metrics, blocking=decision.stop is not None)
             self._trigger.clear_requests()
@@ -198,6 +210,9 @@ class Checkpointer:
         if self.is_closed:
             raise CheckpointError("the manager is closed")
         self._metrics.add(step_number(step), plain_metrics(metrics))
+
+    def paused(self) -> AbstractContextManager[None]:
+        return nullcontext() if self.is_closed else self._watchdog.paused()
 
     def wait(self) -> None:
         with self._call("wait()"):
@@ -226,6 +241,7 @@ class Checkpointer:
         """Like `close` where the other ranks may be anywhere, so it starts no collective. Returns any failure."""
         if self.is_closed:
             return None
+        self._watchdog.close()
         try:
             self._await_writer()
             try:
@@ -266,7 +282,7 @@ class Checkpointer:
             raise CheckpointError("the manager is closed")
         self._group.begin(operation)
         try:
-            with process.gc_paused():
+            with self._watchdog.inside_manager(), process.gc_paused():
                 yield
         except PeerError as error:
             self._state, self._broken_by = State.BROKEN, error
@@ -364,6 +380,7 @@ class Checkpointer:
             log.log(level, "Step %d is in %s, but %s", pending.step, self._run.storage.url, error)
             if self._mirror:
                 self._mirror.clear_error()
+        self._watchdog.set_training(False)
         raise Preempted(reason, pending.step)
 
     def _trained_seconds(self) -> float:
@@ -437,6 +454,7 @@ class Checkpointer:
     def _release(self) -> None:
         self._state = State.CLOSED
         process.cancel_at_exit(self._finish_unattended)
+        self._watchdog.close()
         self._trigger.signals.restore()
         self._cluster.close()
         self._stager.close()
@@ -447,3 +465,7 @@ class Checkpointer:
             self._lock.close()
         if self._last_save and self._last_save_is_committed():
             process.clear_exit_failure(self._run.storage.url)
+
+
+def _is_running(outcome: "Future[Committed] | None") -> bool:
+    return outcome is not None and not outcome.done()

@@ -19,6 +19,7 @@ class Options:
     every: int | timedelta | Literal["auto"] = timedelta(minutes=30)
     copies: int | None = None
     overlap: bool = False
+    step_timeout: timedelta | None = None
     mirror: Location | None = field(default=None, repr=False)
     deadline: datetime | timedelta | None = field(default=None, repr=False)
     timeout: timedelta = field(default=DEFAULT_TIMEOUT, repr=False)
@@ -42,10 +43,9 @@ class Options:
 
     def checked(self) -> "Options":
         """The options in a form that is equal wherever they mean the same. Raises TypeError or ValueError."""
-        if not isinstance(self.timeout, timedelta):
-            raise TypeError(f"timeout must be a timedelta, not {self.timeout!r}")
-        if self.timeout <= timedelta(0):
-            raise ValueError(f"timeout must be positive, not {self.timeout!r}")
+        _check_timeout("timeout", self.timeout)
+        if self.step_timeout is not None:
+            _check_timeout("step_timeout", self.step_timeout)
         check_deadline(self.deadline)
         return replace(
             self,
@@ -54,3 +54,10 @@ class Options:
             copies=None if self.copies is None else positive_int("copies", self.copies),
             overlap=bool(self.overlap),
         )
+
+
+def _check_timeout(name: str, value: object) -> None:
+    if not isinstance(value, timedelta):
+        raise TypeError(f"{name} must be a timedelta, not {value!r}")
+    if value <= timedelta(0):
+        raise ValueError(f"{name} must be positive, not {value!r}")

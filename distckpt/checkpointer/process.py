@@ -8,15 +8,16 @@ import concurrent.futures.thread as executors  # its exit hook must be older tha
 import gc
 import os
 import signal
+import socket
 import sys
 import threading
 import time
 from collections.abc import Callable, Iterator
-from concurrent.futures import Future
+from concurrent.futures import Future, wait
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from types import FrameType
-from typing import Any
+from typing import Any, NoReturn
 from weakref import WeakSet
 
 import psutil
@@ -32,6 +33,7 @@ _finish_lock = threading.RLock()
 _unreported: dict[str, Exception] = {}  # by directory
 _listeners: "WeakSet[Signals]" = WeakSet()
 _unserved_signal: str | None = None
+_wakeup: tuple[socket.socket, socket.socket] | None = None  # the reading end, and where signals are written
 _gc_pauses: set[object] = set()
 _last_job_ended = 0.0
 
@@ -74,6 +76,28 @@ def clear_exit_failure(directory: str) -> None:
 
 def is_ending_with_exception() -> bool:
     return hasattr(sys, "last_value")
+
+
+def is_handling_exception(thread: int) -> bool:
+    """Whether that thread is in an `except` block, or in a `finally` on account of an exception."""
+    handled: Any = sys._current_exceptions().get(thread)
+    return (handled[1] if isinstance(handled, tuple) else handled) is not None  # a tuple before Python 3.12
+
+
+def write_to_stderr(text: str) -> None:
+    """Also flushes stdout. It gives up after a second, since a thread that is stuck may hold a stream's lock."""
+
+    def write() -> None:
+        sys.stderr.write(text)
+        sys.stderr.flush()
+        sys.stdout.flush()
+
+    wait([spawn(write)], 1)
+
+
+def exit_now(status: int) -> NoReturn:
+    """From any thread, whatever the others are doing."""
+    os._exit(status)
 
 
 def _finish_once(finish: Finish) -> None:
@@ -161,13 +185,19 @@ class Signals:
     def __init__(self) -> None:
         self.received: str | None = None
         self.would_have_ended_process = False  # the program has no handler of its own for what was received
+        self._sigterm_arrived = False  # whether or not the handler has run
 
-    def install(self) -> None:
-        """Start listening. Python lets only the main thread do so; on another this does nothing."""
+    def install(self, *, watched: bool = False) -> None:
+        """Start listening. Python lets only the main thread do so; on another this does nothing.
+
+        `watched` is for those who will call `was_terminated`.
+        """
         global _unserved_signal
         if self in _listeners or not _on_main_thread():
             return
         _listeners.add(self)
+        if watched:
+            _open_wakeup()
         if _unserved_signal:
             self.received, self.would_have_ended_process, _unserved_signal = _unserved_signal, True, None
         for number in _STOP_SIGNALS:
@@ -180,10 +210,22 @@ class Signals:
         if not _listeners and _on_main_thread():
             _uninstall()
 
+    def was_terminated(self) -> bool:
+        """Whether a SIGTERM has come that would have ended the process. Any thread may ask.
+
+        A handler does not run while the main thread is inside a collective, but the signal reaches the wakeup socket.
+        """
+        with suppress(OSError):  # nothing to read, or closed meanwhile
+            if (wakeup := _wakeup) and signal.SIGTERM in wakeup[0].recv(4096):
+                handler = signal.getsignal(signal.SIGTERM)
+                for listener in list(_listeners):
+                    listener._sigterm_arrived |= handler == _Handler(signal.SIG_DFL)
+        return self._sigterm_arrived or (self.received == "SIGTERM" and self.would_have_ended_process)
+
     def take_unserved(self) -> str | None:
         """The signal that is still owed an end of the process."""
         unserved = self.received if self.would_have_ended_process else None
-        self.received, self.would_have_ended_process = None, False
+        self.received, self.would_have_ended_process, self._sigterm_arrived = None, False, False
         return unserved
 
     def hand_on_unserved(self) -> None:
@@ -238,7 +280,28 @@ def _on_main_thread() -> bool:
     return threading.current_thread() is threading.main_thread()
 
 
+def _open_wakeup() -> None:
+    global _wakeup
+    if _wakeup is None:
+        _wakeup = socket.socketpair()
+        for end in _wakeup:
+            end.setblocking(False)
+        if (theirs := signal.set_wakeup_fd(_wakeup[1].fileno(), warn_on_full_buffer=False)) != -1:
+            signal.set_wakeup_fd(theirs)  # a process has only one, and an event loop needs its own
+
+
+def _close_wakeup() -> None:
+    global _wakeup
+    if _wakeup:
+        if (theirs := signal.set_wakeup_fd(-1)) not in (-1, _wakeup[1].fileno()):
+            signal.set_wakeup_fd(theirs)
+        for end in _wakeup:
+            end.close()
+        _wakeup = None
+
+
 def _uninstall() -> None:
+    _close_wakeup()
     for number in _STOP_SIGNALS:
         if isinstance(handler := signal.getsignal(number), _Handler):  # one that the user set later stays
             signal.signal(number, handler.previous)

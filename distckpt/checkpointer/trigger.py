@@ -14,6 +14,7 @@ from distckpt.checkpointer import process
 from distckpt.checkpointer.options import Options
 from distckpt.checkpointer.pending import SaveStats
 from distckpt.comm import Cluster
+from distckpt.launcher import messages
 from distckpt.policy import RankStatus, SaveDecision, Schedule, seconds_left
 from distckpt.policy.schedule import VOTE_SECONDS
 from distckpt.run import requests
@@ -47,6 +48,7 @@ class SaveTrigger:
         self._requests = RequestWatcher(mailbox) if mailbox else None
         left = seconds_left(options.deadline, os.environ, time.time())
         self._deadline = None if left is None else time.monotonic() + left
+        messages.report_deadline(None if left is None else time.time() + left)
         self._saved_at = time.monotonic()
         self._voted_at: float | None = None
         self._calls = 0  # since the last vote
@@ -86,7 +88,7 @@ class SaveTrigger:
         wants_vote = not scheduled and (overdue or self.signals.received is not None)
         if not self._cluster.calls.count(wants_vote) and not scheduled:
             return NO_VOTE
-        self.signals.install()
+        self.signals.install(watched=self._cluster.world > 1)
         with process.ctrl_c_deferred():
             statuses = self._cluster.caller.all_gather("vote", lambda: [self._status(background_status())])
             decision = self.schedule.decide(statuses.distinct(RankStatus))

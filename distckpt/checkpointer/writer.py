@@ -52,6 +52,7 @@ class WriterThread:
     def __init__(
         self, run: Run, keep: Keep | None, copies: int, mirror: Mirror | None, check_ranks: Callable[[], None]
     ) -> None:
+        self.last_to_commit: Future[Committed] | None = None  # the last save whose shards were all written
         self.save_is_waiting = threading.Event()  # set by the caller's thread
         self.job_is_stopping = threading.Event()  # likewise: no repair begins any more
         self._caller_is_waiting = threading.Event()
@@ -113,6 +114,7 @@ class WriterThread:
         try:
             written = self._shards.write(task.draft)
             unchanged = self._history.unchanged(but=[step_folder(step)])
+            self.last_to_commit = task.outcome
             commit, before = commit_checkpoint(run, written, task.lineage, unchanged, self._check_ranks)
         except BaseException as error:  # whatever it is, the caller is waiting for the outcome
             self._fail(task, error)

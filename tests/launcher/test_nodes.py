@@ -49,3 +49,26 @@ def test_the_ranks_meet_again_after_each_kill(tmp_path, backend):
         (tmp_path / "finish").touch()
         assert [node.wait() for node in nodes] == [0] * len(nodes), [node.output for node in nodes]
     assert all(rank["forked"] for ranks in attempts for rank in ranks)
+
+
+def test_a_frozen_rank_is_killed_on_a_node_that_has_no_other(tmp_path):
+    port = free_port()
+    (tmp_path / "attempt").write_text("0")
+    with ExitStack() as stack:
+        nodes = [
+            stack.enter_context(
+                launched(OURS, tmp_path, *options("static", port, node), "--max-restarts=2", "managed.py", 3600)
+            )
+            for node in range(2)
+        ]
+        for attempt, victim in enumerate([1, 0]):
+            ranks = [nodes[0].record(f"{attempt}-{rank}") for rank in range(2)]
+            (tmp_path / "attempt").write_text(str(attempt + 1))
+            os.kill(ranks[victim]["pid"], signal.SIGSTOP)
+        nodes[0].record("2-0")
+        (tmp_path / "finish").touch()
+        assert [node.wait() for node in nodes] == [0, 0], [node.output for node in nodes]
+    for rank, node in enumerate(nodes):
+        assert f"Killing rank {rank}" in node.output
+        assert f"rank {1 - rank} did not answer" in node.output
+        assert "forcefully" not in node.output  # torchrun's word after its 30 s
