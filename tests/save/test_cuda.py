@@ -15,12 +15,15 @@ from torch.distributed.tensor import DTensor
 
 from distckpt import CheckpointManager, open_checkpoint
 from tests.support.cuda import counted, needs_stand_in, run_on_cuda, try_on_cuda
+from tests.support.cuda.device import CLOCK_HERTZ
 from tests.support.overlap import slow_background_copy
 from tests.support.training import assert_same
 
+BUSY_CYCLES = 300_000_000
+
 
 def keep_busy():
-    torch.cuda._sleep(300_000_000)  # cycles
+    torch.cuda._sleep(BUSY_CYCLES)
 
 
 def conv_state(fused):
@@ -217,3 +220,20 @@ def use_the_second_gpu(rank, folder):
 @pytest.mark.skipif(torch.cuda.device_count() == 1, reason="needs two GPUs")
 def test_no_context_is_made_on_another_gpu(tmp_path):
     assert run_on_cuda(1, use_the_second_gpu, tmp_path) == [(False, True)]
+
+
+def save_while_the_device_is_busy(rank, folder):
+    with CheckpointManager(folder, {"weights": torch.zeros(4, device="cuda")}) as manager:
+        manager.save(1, blocking=True)
+        loss = torch.ones((), device="cuda")
+        began = time.perf_counter()
+        keep_busy()
+        pending = manager.save(2, metrics={"loss": loss})  # reading this is the first thing that waits
+        return time.perf_counter() - began, pending.stats.stall_seconds
+
+
+@needs_stand_in
+def test_waiting_for_the_kernels_of_training_is_no_stall(tmp_path):
+    """The stand-in is busy for at least as long as it is told, so this holds however slow the machine is."""
+    [(elapsed, stall)] = run_on_cuda(1, save_while_the_device_is_busy, tmp_path)
+    assert 0 < stall <= elapsed - BUSY_CYCLES / CLOCK_HERTZ

@@ -8,7 +8,7 @@ from types import SimpleNamespace
 import torch
 
 DEVICES = 2
-_CLOCK_HERTZ = 1e9  # for `torch.cuda._sleep`
+CLOCK_HERTZ = 1e9  # for `torch.cuda._sleep`
 
 
 class _Counters(ctypes.Structure):
@@ -111,7 +111,7 @@ def _streams(library):
         "set_stream": torch.accelerator.set_stream,
         "synchronize": lambda device=None: torch.accelerator.synchronize(_index(device)),
         "is_current_stream_capturing": lambda: False,
-        "_sleep": lambda cycles: library.stand_in_sleep(ctypes.c_double(cycles / _CLOCK_HERTZ)),
+        "_sleep": lambda cycles: library.stand_in_sleep(ctypes.c_double(cycles / CLOCK_HERTZ)),
     }
 
 
