@@ -47,6 +47,7 @@ def round_trips(rank, folder, short_of_memory):
 
 
 @pytest.mark.parametrize(("world", "short_of_memory"), [(2, False), (1, True)])
+@pytest.mark.slow
 def test_tensors_of_any_dtype_and_strides_come_back_on_either_side(tmp_path, world, short_of_memory):
     run_on_cuda(world, round_trips, tmp_path, short_of_memory)
 
@@ -85,6 +86,7 @@ def count_a_save(rank, folder):
 
 
 @needs_stand_in
+@pytest.mark.slow
 def test_comparing_1200_tensors_between_ranks_takes_few_kernels_and_one_wait(tmp_path):
     for counts in run_on_cuda(2, count_a_save, tmp_path):
         assert counts.kernels <= 30
@@ -108,6 +110,7 @@ def resume_columns(rank, folder, whole):
     assert_same(found.to_local(), cut(whole, 1).to_local())
 
 
+@pytest.mark.slow
 def test_a_dtensor_is_cut_anew_on_another_number_of_ranks(tmp_path):
     whole = torch.rand(7, 8)
     run_on_cuda(2, save_rows, tmp_path, whole)

@@ -140,5 +140,6 @@ def count_kernels(rank):
 
 
 @needs_stand_in
+@pytest.mark.slow
 def test_a_device_takes_few_kernels_one_wait_and_little_memory():
     run_on_cuda(1, count_kernels)
