@@ -12,6 +12,7 @@ import torch
 
 from distckpt.background import spawn
 from distckpt.comm import Group
+from distckpt.comm.host import host_id
 from distckpt.errors import CheckpointError, InterruptedSaveError
 from distckpt.save import cuda, memory
 from distckpt.save.memory import Buffer, Slab
@@ -68,7 +69,7 @@ class Stager:
             return
         self._plan = None
         self.buffer.stop_preparing()
-        host, needed = socket.gethostname(), max(plan.nbytes - self.buffer.nbytes, 0)
+        host, needed = host_id(), max(plan.nbytes - self.buffer.nbytes, 0)
         gathered = self._group.all_gather(
             "staging memory", lambda: [_MemoryReport(host, needed, max(memory.available_memory(), 0))]
         )
@@ -80,7 +81,7 @@ class Stager:
             self._warned = True
             logging.getLogger("distckpt").warning(
                 "Staging needs %d MB more on %s, where %d MB are available: saves will stall until most of the "
-                "checkpoint is written", needed >> 20, host, available >> 20,
+                "checkpoint is written", needed >> 20, socket.gethostname(), available >> 20,
             )  # fmt: skip
         self._group.run_on_all("allocate staging memory", lambda: self._lay_out(plan, leaves, bound))
         self._plan = plan

@@ -6,7 +6,6 @@ involves no collectives: ranks may want different tensors, or want them much lat
 
 import os
 import shutil
-import socket
 import tempfile
 import weakref
 from collections.abc import Mapping
@@ -18,6 +17,7 @@ from pathlib import Path
 import xxhash
 
 from distckpt.comm import Group
+from distckpt.comm.host import host_id
 from distckpt.comm.ranks import lowest
 from distckpt.errors import CheckpointError, CheckpointNotFoundError, CorruptCheckpointError
 from distckpt.run.run import Location, Run
@@ -155,7 +155,7 @@ def _main_view(views: Mapping[int, _View], sources: list[str]) -> _View:
 def _complete(files: Files, names: list[str], scratch: _Scratch, group: Group) -> None:
     """Collective. Add to `files` what this rank lacks. One rank of each host receives, and the others link to that."""
     senders = _senders(files, names, group)
-    host = socket.gethostname()
+    host = host_id()
 
     def lack() -> list[_Lack]:
         absent = [name for name in names if name not in files]

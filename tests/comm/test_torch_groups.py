@@ -9,6 +9,7 @@ import torch.distributed as dist
 
 from distckpt import CheckpointError
 from distckpt.comm import Cluster
+from tests.support.faults import Job, intercepted, steps_in
 from tests.support.ranks import run_ranks
 
 ErrorType = getattr(torch._C._distributed_c10d, "ErrorType", None)
@@ -59,6 +60,31 @@ def errors_of_groups(rank):
 
 def test_an_error_outlives_its_group_and_a_clean_end_is_none():
     run_ranks(1, errors_of_groups)
+
+
+def error_during_a_save(rank, root):
+    with Job(root) as job:
+        _, backend = reporting_group()  # made after the manager, as a mesh's groups may be
+        job.put(1).result()
+
+        def fail_while_writing(*_):
+            if rank == 1:
+                backend.error = "COMM_ERROR"
+
+        refusal = r"rank 1: .*reported an error \(COMM_ERROR\)"
+        with intercepted(root, fail_while_writing), pytest.raises(CheckpointError, match=refusal):
+            job.put(2, blocking=True)
+        dist.destroy_process_group()
+        with pytest.raises(CheckpointError, match=refusal):
+            job.put(3, blocking=True)
+        assert steps_in(root) == [1]
+        assert job.get() == 1
+        job.put(4)
+
+
+def test_an_error_on_one_rank_stops_every_commit_until_the_state_is_restored(tmp_path):
+    run_ranks(2, error_during_a_save, tmp_path)
+    assert steps_in(tmp_path) == [1, 4]
 
 
 def test_the_check_does_not_import_torch():
