@@ -118,7 +118,6 @@ class Walk(Encoder):
         self.live = live
         self.dry_run = dry_run
         self.frozen: list[frozen.Share] = []
-        self.in_state_dict = False
 
     def item(self, obj: Any, path: str, depth: int) -> Node:
         kind, obj = classify(obj)

@@ -66,11 +66,8 @@ class SavedSubclass:
             context = subclasses.context_for(cls, context, shape, sizes)
         strides = self.strides if sizes == shape else torch.empty(sizes, device="meta").stride()
         inner = {key: item.view(-1) if subclasses.is_flat_in(cls, key) else item for key, item in inner.items()}
-        local: torch.Tensor
-        if cls is torch.Tensor:
-            local = inner[subclasses.ITSELF]
-        else:
-            local = cls.__tensor_unflatten__(inner, context, torch.Size(sizes), strides)
+        unflatten = _ordinary if cls is torch.Tensor else cls.__tensor_unflatten__
+        local: torch.Tensor = unflatten(inner, context, torch.Size(sizes), strides)
         if like is None:
             return local
         from torch.distributed.tensor import DTensor
@@ -78,6 +75,11 @@ class SavedSubclass:
         mesh, placements = like.device_mesh, like.placements
         sharded: torch.Tensor = DTensor.from_local(local, mesh, placements, shape=like.shape, stride=self.strides)
         return sharded
+
+
+def _ordinary(inner: dict[str, Any], *_: object) -> Any:
+    """Takes the place of `__tensor_unflatten__` for a rank's part that was not quantized."""
+    return inner[subclasses.ITSELF]
 
 
 class InParts(LazyTensor):

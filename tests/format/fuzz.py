@@ -155,7 +155,7 @@ def _attempts(run, kind, rng):
             yield lambda checkpoint=checkpoint, entry=entry: _read_lazily(checkpoint.lazy(entry))
         # What each rank of a job of the same size does.
         shards, rank = checkpoint._shards, rng.randrange(2)
-        if all(shards.holders):
+        if all(shards.stored.holders):
             yield lambda s=shards, r=rank: read_value(s, trees_for(s, r, ["own"]).get("own"), r)
     values = {"values": rng.choice([dict, samples.plain_values])(), "odd": {}, "generators": samples.generators(2)}
 

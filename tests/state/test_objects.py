@@ -229,6 +229,7 @@ def test_the_error_gives_the_line_that_registers_a_class_by_its_attributes(tmp_p
         del BY_ATTRIBUTES[Projector]
 
     run_advice(lambda: save(tmp_path, {"progress": {"projector": Projector(3)}}))
+    assert read(tmp_path, "progress")["projector"]["rank"] == 3
     progress = {}
     run_advice(lambda: resume(tmp_path, {"progress": progress}))
     assert type(progress["projector"]) is Projector
@@ -322,3 +323,13 @@ def test_an_overridden_setting_is_told_under_any_key(tmp_path, caplog):
     resume(tmp_path, {"run": Config(2), "hydra": OmegaConf.create({"epochs": 2})})
     assert "run: the checkpoint overrides width=4 with 2" in caplog.text
     assert "hydra: the checkpoint overrides epochs=2 with 1" in caplog.text
+
+
+def test_a_reader_without_the_classes_gets_plain_values(tmp_path):
+    save(tmp_path, {"progress": {key: values()[key] for key in ("keyed", "config")}})
+    rewrite(tmp_path, "progress", lambda tree: json.loads(json.dumps(tree).replace(f"{__name__}:", "this:Other")))
+    config = {"width": 4, "phase": "COLD", "norm": nn.GroupNorm, "keys": [{"name": "b", "size": (4, 3)}], "derived": 5}
+    keyed = {(("name", "a"), ("size", (1, 3))): {(2, 2)}, "warm": 1}
+    assert read(tmp_path, "progress") == {"keyed": keyed, "config": config}
+    assert distckpt.open_checkpoint(tmp_path).lazy("progress")["config"]["keys"] == config["keys"]
+    assert "this" not in sys.modules
