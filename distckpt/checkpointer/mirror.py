@@ -139,11 +139,12 @@ class Mirror:
         self._changed.clear()
 
     def _close_gap(self, lineage: Lineage) -> None:
-        unchanged = self._history.unchanged(but=self._changed)
+        of_head = [step_folder(lineage.head.step)] if lineage.head else []
+        unchanged = self._history.unchanged(but=[*self._changed, *of_head])
         catalog = self._run.survey_changes(unchanged)
-        if self._run.disks != self._run.place_numbers and lineage.head:
+        if self._run.disks != self._run.place_numbers:
             # All hosts of a shared filesystem take part in the upload, each with the files that it sees.
-            catalog = catalog.extended(self._run.survey_folders([step_folder(lineage.head.step)], every_host=True))
+            catalog = catalog.extended(self._run.survey_folders(of_head, every_host=True))
         catalog = self._run.completed(catalog)
         # A job that has only resumed may be an evaluator. The files in both homes may then be a live job's.
         if not lineage.has_saved and not lineage.known.issuperset(catalog.folders):

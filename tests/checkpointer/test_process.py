@@ -68,3 +68,36 @@ def test_a_forked_child_can_still_be_terminated():
         print(os.waitstatus_to_exitcode(os.wait()[1]), a.received)
     """
     assert run(code) == (["-15", "SIGTERM"], 0)
+
+
+def test_the_private_names_of_cpython_do_what_the_exit_relies_on():
+    code = """
+        import atexit, concurrent.futures.thread as executors
+        pool = executors.ThreadPoolExecutor(1)
+        worker = pool.submit(threading.current_thread).result()
+        print(worker in executors._threads_queues)
+        def when_the_script_ends():
+            print(pool.submit(str, "pools-still-work").result())
+            executors._python_exit()
+            print(worker.is_alive())
+            atexit._run_exitfuncs()
+            os._exit(3)
+        threading._register_atexit(when_the_script_ends)
+        atexit.register(print, "atexit")
+    """
+    assert run(code) == (["True", "pools-still-work", "False", "atexit"], 3)
+
+
+def test_work_is_finished_only_after_a_thread_that_outlives_the_script():
+    code = """
+        from distckpt.checkpointer import process
+        def finish():
+            process.cancel_at_exit(finish)
+            print("finished")
+        def train():
+            threading.main_thread().join()
+            print("trained")
+        process.finish_at_exit(finish)
+        threading.Thread(target=train).start()
+    """
+    assert run(code) == (["trained", "finished"], 0)
