@@ -23,10 +23,17 @@ def slurm(tmp_path):
 
 
 class SubmittedJob:
+    """A job that has started. Once requeued, it stays pending until `let_start_again`."""
+
     def __init__(self, slurm, folder, *command):
         self.slurm, self.folder = slurm, folder
         options = ["--parsable", f"--chdir={folder}", "--output=job.out", "--gpus-per-node=0", "--cpus-per-task=4"]
         self.id = slurm.run("sbatch", *options, SBATCH, "--nproc-per-node=1", *command)
+        wait_until(lambda: slurm.show_job(self.id)["JobState"] != "PENDING", slurm.logs)
+        slurm.run("scontrol", "update", "PartitionName=normal", "State=DOWN")
+
+    def let_start_again(self):
+        self.slurm.run("scontrol", "update", "PartitionName=normal", "State=UP")
 
     @property
     def output(self):
@@ -65,6 +72,7 @@ def test_a_job_outlives_a_preemption_and_a_failed_rank_and_ends_when_asked(slurm
     assert job.outcome() == ("PENDING", 1), job.output
     step = job.stopped_step("SIGTERM")
 
+    job.let_start_again()
     resumed = f"resumed step {step}\n.*reached step"
     job.wait_for(resumed)
     (tmp_path / "die").touch()
@@ -82,6 +90,14 @@ def test_a_job_saves_and_is_requeued_before_its_time_limit(slurm, tmp_path):
     slurm.run("scontrol", "update", f"JobId={job.id}", "TimeLimit=9")
     assert job.outcome() == ("PENDING", 1), job.output
     job.stopped_step("SIGTERM")
+
+
+def test_a_deadline_that_comes_before_the_signal_requeues_the_job_with_no_restart(slurm, tmp_path):
+    job = SubmittedJob(slurm, tmp_path, TRAINING, tmp_path, 11)  # so near that the first vote stops
+    job.wait_for("stopped after")
+    assert job.outcome() == ("PENDING", 1), job.output
+    job.stopped_step("deadline")
+    assert job.output.count("resumed step") == 1
 
 
 def test_a_job_that_keeps_failing_is_not_requeued(slurm, tmp_path):
