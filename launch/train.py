@@ -41,6 +41,7 @@ def parse_arguments() -> argparse.Namespace:
     add("--fsdp", action="store_true", help="shard with FSDP2 instead of replicating with DDP")
     add("--device", choices=["cpu", "cuda"], default="cuda" if torch.cuda.is_available() else "cpu")
     add("--timeout", type=float, default=600, help="seconds to wait for a silent rank")
+    add("--step-timeout", type=float, default=300, help="seconds without a step until the job ends, to be restarted")
     add("--log-every", type=int, default=10, help="steps between lines of progress")
     args = parser.parse_args()
     if args.fsdp and not dist.is_torchelastic_launched():
@@ -97,6 +98,7 @@ def train(args: argparse.Namespace, rank: int) -> None:
         mirror=args.mirror,
         overlap=True,  # the weights change only in optimizer.step(), so their copy can run behind the next pass
         timeout=timedelta(seconds=args.timeout),
+        step_timeout=timedelta(seconds=args.step_timeout),
     ) as manager:
         start = manager.resume()
         log.info("starting after step %d (resume took %.3f s)", start, time.perf_counter() - began)

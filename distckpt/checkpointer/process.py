@@ -23,6 +23,7 @@ from weakref import WeakSet
 import psutil
 
 from distckpt.background import spawn
+from distckpt.launcher.messages import launcher_pid
 
 Finish = Callable[[], None]
 _STOP_SIGNALS = (signal.SIGTERM, signal.SIGUSR1)
@@ -147,10 +148,13 @@ def _at_exit(*, last: bool = False) -> None:
 
 
 def launcher() -> psutil.Process | None:
-    """The process that starts and restarts this rank, if there is one: torchrun's agent."""
+    """The process that starts and restarts this rank, if there is one: `distckpt run` or torchrun's agent."""
     if "TORCHELASTIC_RUN_ID" not in os.environ:
         return None
     parents = psutil.Process().parents()
+    # A forked rank shows the fork server's environment, so the search below would stop at it.
+    if ours := next((parent for parent in parents if parent.pid == launcher_pid()), None):
+        return ours
     for parent in parents:
         with suppress(psutil.Error):
             if "TORCHELASTIC_RUN_ID" not in parent.environ():  # past any shell script that wraps the rank

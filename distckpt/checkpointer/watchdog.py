@@ -9,6 +9,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from datetime import timedelta
+from itertools import takewhile
 from types import FrameType
 from typing import NoReturn
 
@@ -188,9 +189,8 @@ class Watchdog:
             self._end(f"SIGTERM, and no save is possible: {gone}", 128 + signal.SIGTERM, [])
 
     def _end(self, reason: str, status: int, frozen: list[int]) -> NoReturn:
-        frame = self._frame()
-        stack = "".join(traceback.format_stack(frame)) if frame else "  (its thread has ended)\n"
         try:
+            stack = _format_stack(self._frame())
             process.write_to_stderr(f"distckpt: {reason}. Ending rank {self._cluster.rank}, which was here:\n{stack}")
             # With a peer lost, the save in flight can commit only if it has got as far as the manifest.
             self._detector.give_up(reason)
@@ -249,3 +249,13 @@ class Watchdog:
     def _on_hang(self, sender: int, hang: Hang) -> None:
         self._hang = hang
         self._wake.set()
+
+
+def _format_stack(frame: FrameType | None) -> str:
+    """Without the frames with which `distckpt run` has started the script."""
+    if frame is None:
+        return "  (its thread has ended)\n"
+    frames = takewhile(
+        lambda pair: pair[0].f_globals.get("__package__") != "distckpt.launcher", traceback.walk_stack(frame)
+    )
+    return "".join(traceback.format_list(traceback.StackSummary.extract(frames)[::-1]))

@@ -24,13 +24,12 @@ def options(backend, port, node):
     ]
 
 
-@pytest.mark.parametrize("backend", ["static", "c10d"])
-def test_the_ranks_meet_again_after_each_kill(tmp_path, backend):
+def test_the_ranks_meet_again_after_each_kill_and_when_a_node_joins(tmp_path):
     port = free_port()
     with ExitStack() as stack:
 
         def join(node):
-            arguments = [*options(backend, port, node), "--max-restarts=4", "collectives.py"]
+            arguments = [*options("c10d", port, node), "--max-restarts=4", "collectives.py"]
             return stack.enter_context(launched(OURS, tmp_path, *arguments))
 
         (tmp_path / "attempt").write_text("0")
@@ -41,11 +40,8 @@ def test_the_ranks_meet_again_after_each_kill(tmp_path, backend):
             (tmp_path / "attempt").write_text(str(attempt + 1))
             if victim is not None:
                 os.kill(attempts[-1][victim]["pid"], signal.SIGKILL)
-        if backend == "static":
-            assert attempts[0][0]["port"] == str(port)
-        else:
-            nodes.append(join(2))
-            attempts.append([nodes[0].record(f"4-{rank}") for rank in range(3)])
+        nodes.append(join(2))
+        attempts.append([nodes[0].record(f"4-{rank}") for rank in range(3)])
         (tmp_path / "finish").touch()
         assert [node.wait() for node in nodes] == [0] * len(nodes), [node.output for node in nodes]
     assert all(rank["forked"] for ranks in attempts for rank in ranks)
@@ -63,6 +59,7 @@ def test_a_frozen_rank_is_killed_on_a_node_that_has_no_other(tmp_path):
         ]
         for attempt, victim in enumerate([1, 0]):
             ranks = [nodes[0].record(f"{attempt}-{rank}") for rank in range(2)]
+            assert (ranks[0]["port"] == str(port)) == (attempt == 0)
             (tmp_path / "attempt").write_text(str(attempt + 1))
             os.kill(ranks[victim]["pid"], signal.SIGSTOP)
         nodes[0].record("2-0")
@@ -71,4 +68,5 @@ def test_a_frozen_rank_is_killed_on_a_node_that_has_no_other(tmp_path):
     for rank, node in enumerate(nodes):
         assert f"Killing rank {rank}" in node.output
         assert f"rank {1 - rank} did not answer" in node.output
+        assert "distckpt/launcher" not in node.output  # the stack begins in the script
         assert "forcefully" not in node.output  # torchrun's word after its 30 s

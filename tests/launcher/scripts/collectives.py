@@ -14,7 +14,7 @@ import torch.distributed as dist  # noqa: E402
 attempt = (FOLDER / "attempt").read_text()
 dist.init_process_group("gloo")
 dist.barrier()
-record(f"{attempt}-{RANK}", {"pid": os.getpid(), "forked": forked, "port": os.environ["MASTER_PORT"]})
+record(f"{attempt}-{RANK}", {"pid": os.getpid(), "forked": forked})
 finish = torch.zeros(1)
 while not finish:
     time.sleep(0.05)

@@ -10,7 +10,11 @@ import torch.distributed as dist
 from records import FOLDER, RANK, record
 
 import distckpt
+from distckpt.checkpointer.process import launcher
 
+if (child := os.fork()) == 0:  # as a DataLoader's worker would
+    os._exit(launcher().pid != int(os.environ["DISTCKPT_LAUNCHER_PID"]))
+assert os.waitpid(child, 0)[1] == 0
 attempt = (FOLDER / "attempt").read_text()
 dist.init_process_group("gloo")
 deadline = datetime.now() + timedelta(seconds=float(sys.argv[1]))
@@ -25,5 +29,5 @@ with distckpt.CheckpointManager(FOLDER / "run", state, deadline=deadline, step_t
         step += 1
         manager.maybe_save(step)
         if step == first + 3:
-            record(f"{attempt}-{RANK}", {"pid": os.getpid()})
+            record(f"{attempt}-{RANK}", {"pid": os.getpid(), "port": os.environ["MASTER_PORT"]})
 dist.destroy_process_group()
