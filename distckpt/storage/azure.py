@@ -107,8 +107,11 @@ class AzureStorage(BucketStorage):
         blocks = send_side_by_side(parts, send)
         self._on_blob(name, lambda blob: blob.commit_block_list(blocks, **_ONCE))
 
-    def _delete(self, name: str) -> None:
-        self._on_blob(name, lambda blob: blob.delete_blob(**_ONCE))
+    def _delete(self, name: str, stamp: str | None = None) -> None:
+        from azure.core import MatchConditions
+
+        condition = {"etag": stamp, "match_condition": MatchConditions.IfNotModified} if stamp else {}
+        self._on_blob(name, lambda blob: blob.delete_blob(**condition, **_ONCE))
 
     def remove(self, name: str, *, durable: bool = False) -> bool:
         try:

@@ -1,5 +1,6 @@
 """What S3, Azure and GCS share: a file goes up in parts under its final name, and appears when the last has arrived."""
 
+import errno
 import os
 import threading
 from abc import abstractmethod
@@ -39,8 +40,26 @@ class BucketStorage(FsspecStorage):
         """Write a file of several parts, of which the last is short, and may be empty. Recycle each that is taken."""
 
     @abstractmethod
-    def _delete(self, name: str) -> None:
-        """Remove a file in one request. If it is not there, this may raise FileNotFoundError."""
+    def _delete(self, name: str, stamp: str | None = None) -> None:
+        """Remove a file in one request. If it is not there, this may raise FileNotFoundError.
+
+        With a listing's `stamp`, raise FileExistsError rather than remove another version.
+        """
+
+    def remove_if_unchanged(self, name: str, stamp: str) -> None:
+        # The listing is for servers that ignore the condition.
+        folder, _, file = name.rpartition("/")
+        item = self.list(folder).get(file)
+        if not item or item.stamp != stamp:
+            return
+        try:
+            self._delete(name, stamp)
+        except (FileNotFoundError, FileExistsError):
+            pass
+        except OSError as error:
+            if error.errno != errno.ENOTSUP:
+                raise
+            self.remove(name)
 
     def write(self, name: str, blocks: Iterable[bytes | memoryview], *, durable: bool = True) -> None:
         parts = _parts(blocks)

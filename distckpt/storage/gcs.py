@@ -92,8 +92,9 @@ class GcsStorage(BucketStorage):
 
         self._call(name, request)
 
-    def _delete(self, name: str) -> None:
-        self._call(name, lambda fs, path: fs.rm_file(path))
+    def _delete(self, name: str, stamp: str | None = None) -> None:
+        condition = {"ifGenerationMatch": stamp.partition(":")[0]} if stamp else {}  # a stamp starts with it
+        self._call(name, lambda fs, path: fs.call("DELETE", "b/{}/o/{}", *path.split("/", 1), **condition))
 
 
 def _is_refusal(error: Exception) -> bool:

@@ -2,6 +2,7 @@
 
 import asyncio
 import errno
+import re
 from collections.abc import Iterator
 from contextlib import suppress
 from io import BytesIO
@@ -56,7 +57,7 @@ class S3Storage(BucketStorage):
             return super()._explain(FileNotFoundError(), name)
         if status == 412:
             return super()._explain(FileExistsError(), name)
-        if status == 501 or "IfNoneMatch" in str(error):  # an old server, or an old botocore
+        if status == 501 or re.search('Unknown parameter.*"If(None)?Match"', str(error)):  # an old server or botocore
             return OSError(errno.ENOTSUP, f"The request is not supported ({error})", self.path(name))
         if code == "NoSuchBucket":
             return OSError(errno.ENXIO, "The bucket does not exist. Create it, or correct the URL", self.path(name))
@@ -130,8 +131,8 @@ class S3Storage(BucketStorage):
                 self._request("abort_multipart_upload", name, UploadId=upload)
             raise
 
-    def _delete(self, name: str) -> None:
-        self._request("delete_object", name)
+    def _delete(self, name: str, stamp: str | None = None) -> None:
+        self._request("delete_object", name, **({"IfMatch": stamp.partition(":")[0]} if stamp else {}))
 
     def remove_folder(self, folder: str) -> None:
         # S3 has no folders, but some servers list an empty one until its marker is deleted.

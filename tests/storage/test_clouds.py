@@ -23,14 +23,17 @@ def store(request):
 
 
 TRAINING = """
-import sys
+import sys, threading
 from distckpt import CheckpointManager
 from tests.storage.jobs import Job
 
-job = Job(megabytes=20)
-with CheckpointManager(sys.argv[1], job.state, keep=1) as manager:
-    for step in (1, 2, 3):
-        manager.save(job.advance(step))
+def train():
+    threading.main_thread().join()  # The store's library is first imported after the main script has ended.
+    job = Job(megabytes=20)
+    with CheckpointManager(sys.argv[1], job.state, keep=1) as manager:
+        for step in (1, 2, 3):
+            manager.save(job.advance(step))
+threading.Thread(target=train).start()
 """
 
 

@@ -2,12 +2,17 @@
 
 import itertools
 import os
+import re
 import signal
+import threading
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 
 import pytest
 
+from distckpt import CheckpointError, CheckpointManager, list_checkpoints, open_checkpoint
 from distckpt.storage import commit_lock, open_storage
+from tests.storage.jobs import Job
 from tests.support.ranks import try_ranks
 
 STORES = ["s3", *(pytest.param(name, marks=pytest.mark.slow) for name in ("azure", "gcs"))]
@@ -34,6 +39,49 @@ def test_no_update_under_the_lock_is_lost(url, monkeypatch, abandoned):
         list(pool.map(add_one, range(8)))
     assert storage.read("count", 9) == b"8"
     assert list(storage.list()) == ["count"]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("store", ["s3", "azure", "gcs"])
+@pytest.mark.parametrize("steps", [(1, 1), (1, 2)])
+def test_of_two_jobs_that_start_together_one_commits(request, store, steps):
+    url, link = request.getfixturevalue(f"{store}_url"), request.getfixturevalue(f"{store}_link")
+    resumed, at_manifest = threading.Barrier(2), threading.Barrier(2)
+
+    def hold_the_manifest_for_the_other_job(data):
+        if re.match(rb"(PUT|POST) \S*manifest\.json", data):
+            with suppress(threading.BrokenBarrierError):
+                at_manifest.wait(1)
+
+    def train(step):
+        job = Job()
+        try:
+            with CheckpointManager(url, job.state) as manager:
+                manager.resume()
+                resumed.wait(60)
+                manager.save(job.advance(step), blocking=True)
+        except CheckpointError as error:
+            assert "another job" in str(error)
+            return None
+        return step
+
+    link.on_upload = hold_the_manifest_for_the_other_job
+    with ThreadPoolExecutor(2) as pool:
+        (winner,) = filter(None, pool.map(train, steps))
+    assert [info.step for info in list_checkpoints(url)] == [winner]
+    open_checkpoint(url).verify()
+
+
+def test_a_file_that_is_replaced_just_before_its_removal_stays(url, monkeypatch):
+    storage, other = open_storage(url), open_storage(url)
+    storage.write("file", [b"old"])
+    stale = storage.list()
+    other.write("file", [b"new"])
+    monkeypatch.setattr(storage, "list", lambda folder: stale)
+    storage.remove_if_unchanged("file", stale["file"].stamp)
+    assert other.read("file", 3) == b"new"
+    other.remove_if_unchanged("file", other.list()["file"].stamp)
+    assert other.list() == {}
 
 
 def test_the_lock_of_another_host_is_waited_for_and_then_taken(s3_url, monkeypatch):

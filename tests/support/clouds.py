@@ -100,7 +100,7 @@ class GcsEmulator(_Server):
 
 
 def _serve_gcs(port):
-    """The emulator, with two things that it lacks: empty uploads, and `ifGenerationMatch=0` as Google documents it."""
+    """The emulator, with two things that it lacks: empty uploads, and `ifGenerationMatch` as Google documents it."""
     from gcp_storage_emulator import server
     from gcp_storage_emulator.exceptions import NotFound
     from gcp_storage_emulator.handlers import buckets
@@ -114,9 +114,12 @@ def _serve_gcs(port):
         if request.data is None and request.query.get("uploadType") == ["media"]:
             request._data = b""
         with one_at_a_time:
-            if request.query.get("ifGenerationMatch") == ["0"]:
+            if wanted := request.query.get("ifGenerationMatch"):
+                name = request.params.get("object_id") or request.query["name"][0]
+                generation = "0"
                 with suppress(NotFound):
-                    storage.get_file_obj(request.params["bucket_name"], request.query["name"][0])
+                    generation = storage.get_file_obj(request.params["bucket_name"], name)["generation"]
+                if [generation] != wanted:
                     response.status = HTTPStatus.PRECONDITION_FAILED
                     return
             handler(request, response, storage)
