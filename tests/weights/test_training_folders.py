@@ -1,16 +1,20 @@
 """`manager.load` from the folders of the Trainer, accelerate and torchtitan, and under other names."""
 
+import os
 import shutil
 
 import pytest
 import torch
 import torch.distributed.checkpoint as dcp
+from torch import nn
 from torch.distributed.checkpoint.state_dict import StateDictOptions, get_optimizer_state_dict
 
+import distckpt
 from distckpt import CorruptCheckpointError, StateMismatchError, load_weights
 from tests.support.ranks import run_ranks
 from tests.weights.models import assert_same, net, sharded, take_over, train
 from tests.weights.test_libraries import LORA, build
+from tests.weights.test_ranks import own_disk
 
 pytestmark = pytest.mark.filterwarnings("ignore")
 
@@ -88,6 +92,38 @@ def test_a_folder_whose_parts_are_dcp_folders_continues_bit_for_bit(tmp_path):
     run_ranks(2, from_sharded_parts, tmp_path / "checkpoint-3")
 
 
+def from_accelerate(rank, root):
+    os.environ.update(RANK=str(rank), LOCAL_RANK=str(rank), WORLD_SIZE="2", LOCAL_WORLD_SIZE="2")
+    os.environ.update(MASTER_ADDR="127.0.0.1", MASTER_PORT="0")  # not used: the process group exists
+    from accelerate import Accelerator
+
+    def prepared(seed):
+        accelerator, parts = Accelerator(cpu=True), run(seed)
+        parts |= {"critic": net(seed + 5)}
+        parts = dict(zip(parts, accelerator.prepare(*parts.values()), strict=True))
+        accelerator.register_for_checkpointing(scale := torch.optim.lr_scheduler.StepLR(run(0)["optimizer"], seed + 1))
+        return accelerator, parts | {"scale": scale}
+
+    disk = own_disk(rank, root)  # so rank 1 has nothing but its random state
+    torch.manual_seed(rank)
+    accelerator, old = prepared(0)
+    train(old, range(3))
+    torch.manual_seed(10 + rank)
+    accelerator.save_state(disk / "old")
+    expected = torch.rand(3)
+    _, new = prepared(1)
+    assert take_over(new, disk / "old", rename={"critic": "model_1", "scale": "custom_checkpoint_0"}) == 3
+    assert torch.equal(torch.rand(3), expected)
+    assert new["scale"].step_size == 1
+    assert_same(new["critic"], old["critic"])
+    assert train(new, range(3, 7)) == train(old, range(3, 7))
+
+
+@pytest.mark.slow
+def test_accelerates_save_state_continues_bit_for_bit(tmp_path):
+    run_ranks(2, from_accelerate, tmp_path)
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize("kind", ["MixtralForCausalLM", "lora"])
 def test_a_trainers_checkpoint_continues_as_the_trainer_did(tmp_path, kind):
@@ -127,3 +163,35 @@ def test_a_trainers_checkpoint_continues_as_the_trainer_did(tmp_path, kind):
     shutil.copytree(tmp_path / "checkpoint-2", tmp_path / "torn", ignore=lambda *_: ["trainer_state.json"])
     with pytest.raises(CorruptCheckpointError, match="stopped while saving"):
         take_over(new, tmp_path / "torn")
+
+
+def test_entries_are_found_under_the_names_given(tmp_path):
+    old = run(0)
+    train(old, range(3))
+    parts = {"state_dict": old["model"].state_dict(), "state_dict_ema": net(5).state_dict(), "epoch": 3}
+    torch.save(parts | {"solvers": [{"adam": old["optimizer"].state_dict()}]}, tmp_path / "old")
+    new = run(1)
+    state = {"student": new["model"], "optimizer": new["optimizer"], "ema": nn.DataParallel(net(2))}
+    with pytest.raises(StateMismatchError, match="ema: the file has no 'absent'"):
+        take_over(state, tmp_path / "old", rename={"ema": "absent", "optimizer": "solvers.0.adam"})
+    assert take_over(state, tmp_path / "old", rename={"ema": "state_dict_ema", "optimizer": "solvers.0.adam"}) == 3
+    assert_same(state["ema"].module, net(5))
+    assert_same(new["model"], old["model"])
+    assert train({"model": new["model"], "optimizer": new["optimizer"]}, [3]) == train(old, [3])
+
+
+def test_entries_of_a_distckpt_run_are_found_under_the_names_given(tmp_path):
+    old = run(0)
+    train(old, range(3))
+    with distckpt.CheckpointManager(tmp_path / "old", old | {"ema": net(5)}) as manager:
+        manager.save(3)
+    new = run(1)
+    state = {"student": new["model"], "adam": new["optimizer"], "scheduler": new["scheduler"]}
+    state |= {"model": net(2), "teacher": net(3), "ema": net(4)}
+    rename = {"student": "model", "adam": "optimizer", "model": "ema", "teacher": "ema"}
+    assert take_over(state, tmp_path / "old", rename=rename, skip=["ema"]) == 3
+    for name, seed in ("model", 5), ("teacher", 5), ("ema", 4):
+        assert_same(state[name], net(seed))
+    assert train(new, range(3, 7)) == train(old, range(3, 7))
+    with pytest.raises(ValueError, match=r"which has no \['optimizer'"):
+        take_over(state, tmp_path / "old", rename={"optimizer": "adam"})
