@@ -13,8 +13,10 @@ from rich.text import Text
 
 from distckpt.format.schema import plain_float
 from distckpt.progress import progress_bar
+from distckpt.sizes import format_size
 
 progress = progress_bar
+size = format_size
 
 
 def printable(value: object) -> str:
@@ -63,13 +65,6 @@ def emit(document: object) -> None:
         return plain_float(value) if isinstance(value, float) else value
 
     print(json.dumps(plain(document), indent=2, default=str))
-
-
-def size(nbytes: int) -> str:
-    for unit, scale in (("TB", 1e12), ("GB", 1e9), ("MB", 1e6), ("kB", 1e3)):
-        if nbytes >= scale:
-            return f"{nbytes / scale:.1f} {unit}"
-    return f"{nbytes} B"
 
 
 def age(seconds: float) -> str:

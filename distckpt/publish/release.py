@@ -2,7 +2,6 @@
 
 import hashlib
 import os
-import re
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -16,6 +15,7 @@ from distckpt.publish.output import Rename, in_the_way, install, local_path, req
 from distckpt.publish.sources import Location, Step, as_list, description_of, open_any, read_state, state_of
 from distckpt.publish.tokenizer import kept_tokenizer
 from distckpt.publish.writers import Weight, is_ours, total_size, write_pth, write_safetensors
+from distckpt.sizes import parse_size
 from distckpt.state.lazy import LazyTensor
 
 Progress = Callable[[int, int], None]  # bytes done, and bytes in all
@@ -48,7 +48,7 @@ def export(
     Returns the files that were written. An earlier export in the same place is replaced; other files are never
     touched.
     """
-    target, limit, dtype = local_path(out), _size(max_shard_size), parse_dtype(dtype)
+    target, limit, dtype = local_path(out), parse_size(max_shard_size, "shard size"), parse_dtype(dtype)
     if target.suffix in WRITERS and not target.is_dir():
         if config is not None:
             raise CheckpointError(f"a config belongs in a Hugging Face folder, but {target} names a file")
@@ -145,13 +145,6 @@ def parse_dtype(dtype: torch.dtype | str | None) -> torch.dtype | None:
     if dtype is not None and (dtype := _DTYPES.get(str(dtype).lower().removeprefix("torch."))) is None:
         raise CheckpointError("the dtype must be float64, float32, float16 or bfloat16")
     return dtype
-
-
-def _size(size: int | str) -> int:
-    match = re.fullmatch(r"(\d+(?:\.\d+)?) *(?:([KMGT])(I?))?B?", str(size).strip().upper())
-    if not match or not float(match[1]):
-        raise CheckpointError(f"{size!r} is not a shard size: give a number of bytes, or one like 500MB or 2GiB")
-    return int(float(match[1]) * (1024 if match[3] else 1000) ** " KMGT".index(match[2] or " "))
 
 
 def _weights(
