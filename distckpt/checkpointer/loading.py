@@ -55,7 +55,7 @@ def load(
     step, skipped = _agreed_step(group, step), _names(skip)
     if group.on_any_rank("is it a run", lambda: not is_fetched(source) and is_checkpoint(source)):
         run = Run.discover(group, group.run_on_all("open the source", partial(open_storage, source)))
-        found = find(run, step, None, lambda stored: state.loader.load(Shards(stored), skipped, False))
+        found = find(run, step, None, lambda stored: state.loader.load(Shards(stored), skipped, False, rename))
         if not found.commit:
             raise CheckpointNotFoundError(f"{redact(source)} has no committed checkpoint")
         return found.commit.step

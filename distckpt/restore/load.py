@@ -12,6 +12,7 @@ from distckpt.format.trees import Node, nodes_in
 from distckpt.restore.fill import fill, fill_live
 from distckpt.restore.findings import findings_of, raise_mismatches
 from distckpt.restore.read import Shards
+from distckpt.restore.rename import Pass, passes
 from distckpt.restore.trees import own_rank, trees_for, trees_for_state
 from distckpt.state.binding import Binding
 from distckpt.state.capture import check_savable
@@ -75,6 +76,17 @@ class _Look:
     notes: list[Note]
 
 
+@dataclass(frozen=True)
+class _Bound:
+    """A checkpoint laid over the state, and found to fit on all ranks."""
+
+    look: _Look
+    trees: dict[str, Node]  # of the entries that are loaded
+    plan: LoadPlan
+    steps: list[Finish]
+    states: list[_Entries]  # of all ranks
+
+
 class StateLoader:
     """Loads checkpoints into one state, and remembers what the loads that failed have left behind.
 
@@ -90,68 +102,74 @@ class StateLoader:
 
     def check(self, group: Group) -> None:
         """For a resume that finds no checkpoint: raise what a save would, and warn of what a save would miss."""
-        notes = group.all_gather("check the state", lambda: self._look(resuming=True).notes)
+        notes = group.all_gather("check the state", lambda: _look(self._state, resuming=True).notes)
         self._log(group, notes.distinct(Note))
 
-    def load(self, shards: Shards, skip: Collection[str], resuming: bool) -> None:
+    def load(
+        self, shards: Shards, skip: Collection[str], resuming: bool, rename: Mapping[str, str] | None = None
+    ) -> None:
         """Leaves the entries in `skip` as they are. `resuming` is false for a checkpoint of another run."""
-        notes, spoiled = self._load(shards, skip, resuming, may_lend=True)
+        first, *later = [Pass(self._state, skip)] if rename is None else passes(shards.group, self._state, skip, rename)
+        for each in later:  # so that every mismatch is raised before anything changes
+            self._bind(shards, each, resuming=False, may_lend=False)
+        bound = self._bind(shards, first, resuming=resuming, may_lend=True)
+        notes, spoiled = self._apply(shards, bound)
+        notes += _notes_on_entries(bound.states, shards.manifest, first.skip)
         if spoiled:
-            others = [name for name in self._state if name not in spoiled]
-            try:
-                self._load(shards, [*others, *skip], resuming=False, may_lend=False)
-            except CorruptCheckpointError as error:  # the rest is restored, so an older step would make a blend
-                raise CheckpointError(f"the checkpoint was lost while it was being loaded: {error}") from error
+            later.append(Pass(first.state, [*first.skip, *(name for name in first.state if name not in spoiled)]))
+        del bound  # it holds what was read for objects that have copied it
+        try:
+            for each in later:
+                notes += self._apply(shards, self._bind(shards, each, resuming=False, may_lend=False))[0]
+        except CorruptCheckpointError as error:  # the rest is restored, so an older step would make a blend
+            raise CheckpointError(f"the checkpoint was lost while it was being loaded: {error}") from error
         self.undefined = False
         self._overwritten.clear()
         self._log(shards.group, notes)
 
-    def _look(self, *, resuming: bool) -> _Look:
-        live = Live(self._state)
-        live.ask_for_states()
-        if not resuming:
-            return _Look(live, {}, [])
-        trees, leaves = check_savable(live)
-        return _Look(live, trees, [Note(logging.WARNING, text) for text in unsaved_state(live, leaves)])
-
-    def _load(
-        self, shards: Shards, skip: Collection[str], resuming: bool, *, may_lend: bool
-    ) -> tuple[list[Note], set[str]]:
-        """Returns what to tell the user, and the entries that must be loaded again with nothing lent."""
+    def _bind(self, shards: Shards, wanted: Pass, *, resuming: bool, may_lend: bool) -> _Bound:
+        """Changes nothing, and raises every rank's mismatches."""
         group, manifest = shards.group, shards.manifest
-        look = group.run_on_all("look at the state", lambda: self._look(resuming=resuming))
-        live, trees = look.live, trees_for_state(shards, look.live, skip)
-        loaded = [name for name in live.entries if name in trees and name not in skip]
+        look = group.run_on_all("look at the state", lambda: _look(wanted.state, resuming=resuming))
+        live, trees = look.live, trees_for_state(shards, look.live, wanted.skip)
         plan = LoadPlan(Targets(manifest, own_rank(manifest, group), live.device), resuming, may_lend)
         steps: list[Finish] = []
 
         def bind() -> Iterator[object]:
             binding = Binding(plan, live, group.rank)
-            steps.extend(binding.entries(trees, skip))
+            steps.extend(binding.entries(trees, wanted.skip))
             for name in sorted(name for name in self._overwritten if not manifest.holders(name)):
                 plan.problems.append(
                     f"{name} is not in this checkpoint, and a load that failed has overwritten it: "
                     f"restart, and call resume(step={manifest.commit.step})"
                 )
             yield from findings_of(binding)
-            yield _Entries(list(self._state), live.has_optimizer())
-
-        def finish() -> Iterator[object]:
-            if spoiled := _take_steps(steps, plan):
-                # A dict may have been given the same tensors, if they were tied when they were saved.
-                yield from map(_Spoiled, [*spoiled, *(name for name in loaded if not live.objects.get(name))])
-            for name in (name for name in loaded if name in look.trees):
-                for warning in compare_configs(look.trees[name], trees[name], name):
-                    plan.warn(warning)
-            yield from (*look.notes, *plan.notes)
-            yield _Ambiguous(_ambiguous(plan.targets, loaded))
+            yield _Entries(list(wanted.state), live.has_optimizer())
 
         findings = group.all_gather("bind", bind)
         raise_mismatches(findings, manifest, group)
-        fill_live(shards, plan.targets, self._before_writing)
-        results = group.all_gather("finish", finish)
+        loaded = {name: trees[name] for name in live.entries if name in trees and name not in wanted.skip}
+        return _Bound(look, loaded, plan, steps, findings.distinct(_Entries))
 
-        notes = [*results.distinct(Note), *_notes_on_entries(findings.distinct(_Entries), manifest, skip)]
+    def _apply(self, shards: Shards, bound: _Bound) -> tuple[list[Note], set[str]]:
+        """Returns what to tell the user, and the entries that must be loaded again with nothing lent."""
+        look, plan = bound.look, bound.plan
+
+        def finish() -> Iterator[object]:
+            if spoiled := _take_steps(bound.steps, plan):
+                # A dict may have been given the same tensors, if they were tied when they were saved.
+                plain = [name for name in bound.trees if not look.live.objects.get(name)]
+                yield from map(_Spoiled, [*spoiled, *plain])
+            for name in (name for name in bound.trees if name in look.trees):
+                for warning in compare_configs(look.trees[name], bound.trees[name], name):
+                    plan.warn(warning)
+            yield from (*look.notes, *plan.notes)
+            yield _Ambiguous(_ambiguous(plan.targets, bound.trees))
+
+        fill_live(shards, plan.targets, self._before_writing)
+        results = shards.group.all_gather("finish", finish)
+
+        notes = results.distinct(Note)
         if names := sorted({name for each in results.distinct(_Ambiguous) for name in each.names}):
             text = f"{abridged(names)} differed between the ranks that saved them: taking the lowest rank's values"
             notes.append(Note(logging.WARNING, text))
@@ -168,6 +186,15 @@ class StateLoader:
                 log.log(note.level, "%s", note.text)
             if note.level >= logging.WARNING:
                 self._warned.add(note.text)
+
+
+def _look(state: Mapping[str, object], *, resuming: bool) -> _Look:
+    live = Live(state)
+    live.ask_for_states()
+    if not resuming:
+        return _Look(live, {}, [])
+    trees, leaves = check_savable(live)
+    return _Look(live, trees, [Note(logging.WARNING, text) for text in unsaved_state(live, leaves)])
 
 
 def _take_steps(steps: Iterable[Finish], plan: LoadPlan) -> list[str]:

@@ -1,9 +1,19 @@
 """`rename=`: entries that have another name in the checkpoint that is being loaded."""
 
 from collections.abc import Collection, Mapping
+from functools import partial
+from typing import NamedTuple
 
+from distckpt.comm import Group
 from distckpt.errors import InvalidArgumentError
 from distckpt.state.generators import RNG
+
+
+class Pass(NamedTuple):
+    """The state under the checkpoint's names, and which of those to leave as they are."""
+
+    state: Mapping[str, object]
+    skip: Collection[str]
 
 
 def check_rename(state: Mapping[str, object], rename: object) -> None:
@@ -19,25 +29,22 @@ def check_rename(state: Mapping[str, object], rename: object) -> None:
         raise InvalidArgumentError(f"{RNG!r} holds the global generators, and cannot be loaded into an entry")
 
 
-def under_saved_names(
-    state: Mapping[str, object], skip: Collection[str], rename: Mapping[str, str]
-) -> list[tuple[dict[str, object], list[str]]]:
-    """The state under the checkpoint's names, and what to skip of that.
+def passes(group: Group, state: Mapping[str, object], skip: Collection[str], rename: Mapping[str, str]) -> list[Pass]:
+    """Collective. The loads that give each entry the saved one that it asks for. All ranks get as many.
 
-    There is one such pair unless several entries take the same saved one, as a model and its average may: then each
-    further one is loaded in a pass of its own. Every pass has the whole state, since an optimizer's parameters get
-    their names from modules that may be skipped.
+    One is enough unless several entries take the same saved one, as a model and its average may. Every pass has the
+    whole state, since an optimizer's parameters get their names from modules that may be skipped.
     """
+    group.run_on_all("check rename", partial(check_rename, state, rename))
     left = [name for name in state if name not in skip]
-    passes = []
+    not_entries = [name for name in skip if name not in state]
+    found = []
     while True:
         takers = {rename.get(name, name): name for name in reversed(left)}
         keys = {name: saved for saved, name in takers.items()}
         others = {name: f"{name} (here)" if name in takers else name for name in state if name not in keys}
         renamed = {keys.get(name) or others[name]: obj for name, obj in state.items()}
-        passes.append(
-            (renamed, [*others.values(), *(name for name in skip if name not in renamed and name not in state)])
-        )
+        found.append(Pass(renamed, [*others.values(), *(name for name in not_entries if name not in renamed)]))
         left = [name for name in left if name not in keys]
-        if not left:
-            return passes
+        if not group.on_any_rank("entries left", partial(bool, left)):
+            return found

@@ -195,3 +195,8 @@ def test_entries_of_a_distckpt_run_are_found_under_the_names_given(tmp_path):
     assert train(new, range(3, 7)) == train(old, range(3, 7))
     with pytest.raises(ValueError, match=r"which has no \['optimizer'"):
         take_over(state, tmp_path / "old", rename={"optimizer": "adam"})
+    # The entry that does not fit is the second to take "model".
+    state = {"model": net(6), "teacher": torch.nn.Linear(1, 1)}
+    with pytest.raises(distckpt.StateMismatchError):
+        take_over(state, tmp_path / "old", rename={"teacher": "model"})
+    assert_same(state["model"], net(6))
