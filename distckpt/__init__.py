@@ -13,6 +13,7 @@ if TYPE_CHECKING:
     from distckpt.errors import Preempted as Preempted
     from distckpt.errors import StateMismatchError as StateMismatchError
     from distckpt.manager import CheckpointManager as CheckpointManager
+    from distckpt.monitor.events import Event as Event
     from distckpt.policy import Keep as Keep
     from distckpt.restore.checkpoint import Checkpoint as Checkpoint
     from distckpt.restore.checkpoint import open_checkpoint as open_checkpoint
@@ -39,6 +40,7 @@ _HOMES = {
     "CheckpointInfo": "run.catalog",
     "list_checkpoints": "run.run",
     "CheckpointManager": "manager",
+    "Event": "monitor.events",
     "Keep": "policy",
     "Checkpoint": "restore.checkpoint",
     "open_checkpoint": "restore.checkpoint",

@@ -1,7 +1,7 @@
 """CheckpointManager: the public arguments and their documentation. The work is the Checkpointer's."""
 
 import weakref
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from contextlib import AbstractContextManager
 from datetime import datetime, timedelta
 from types import TracebackType
@@ -11,6 +11,7 @@ from distckpt.checkpointer.core import Checkpointer
 from distckpt.checkpointer.options import Options
 from distckpt.checkpointer.pending import PendingSave
 from distckpt.errors import CheckpointError
+from distckpt.monitor.events import Event
 from distckpt.policy import Keep
 from distckpt.run.catalog import CheckpointInfo
 from distckpt.run.run import Location
@@ -22,7 +23,7 @@ if TYPE_CHECKING:
 class CheckpointManager:
     """Saves `state` in the background and resumes it, on any number of ranks.
 
-    Every rank of `process_group` makes the manager and calls each of its methods, except `record` and `paused`.
+    Every rank of `process_group` makes the manager and calls each method, except `record`, `stats` and `paused`.
 
     Args:
         directory: A path or an fsspec URL. It may differ from rank to rank, and need not be shared.
@@ -37,6 +38,7 @@ class CheckpointManager:
         timeout: The longest wait without progress.
         step_timeout: End the process when a rank has died, or when the job has not reached `maybe_save` for this
             long, so that the launcher restarts the job.
+        on_event: Is called with each `Event`, in order, on a thread of its own, on every rank that gives one.
         process_group: The ranks that checkpoint together. By default, all.
     """
 
@@ -53,6 +55,7 @@ class CheckpointManager:
         overlap: bool = False,
         timeout: timedelta = timedelta(minutes=10),
         step_timeout: timedelta | None = None,
+        on_event: Callable[[Event], object] | None = None,
         process_group: "ProcessGroup | None" = None,
     ) -> None:
         options = Options(
@@ -64,6 +67,7 @@ class CheckpointManager:
             deadline=deadline,
             timeout=timeout,
             step_timeout=step_timeout,
+            on_event=on_event,
         )
         self._checkpointer = Checkpointer.join(process_group, directory, state, options)
         self._checkpointer.finish_at_exit()
@@ -123,6 +127,10 @@ class CheckpointManager:
     def record(self, step: int, metrics: Mapping[str, float]) -> None:
         """Add metrics to a saved step, from any one rank. The next `save`, `wait` or `close` applies them."""
         self._checkpointer.record(step, metrics)
+
+    def stats(self) -> dict[str, float]:
+        """This rank's numbers about its saves and its resume, for a tracker. A name is absent until it has a value."""
+        return self._checkpointer.stats()
 
     def paused(self) -> AbstractContextManager[None]:
         """Stop the clock of `step_timeout` for all ranks, as for an evaluation. Any one rank may do so."""

@@ -24,6 +24,7 @@ from distckpt.checkpointer.writer import SaveTask, WriterThread
 from distckpt.comm import Cluster
 from distckpt.errors import CheckpointError, InterruptedSaveError, PeerError, Preempted
 from distckpt.launcher.messages import report_deadline
+from distckpt.monitor.monitor import Monitor
 from distckpt.policy import RankStatus, SaveDecision
 from distckpt.run.catalog import CheckpointInfo
 from distckpt.run.folder import step_folder
@@ -35,6 +36,7 @@ from distckpt.save.ownership import Ownership
 from distckpt.save.stage import Staged, Stager
 from distckpt.save.write import Draft
 from distckpt.state.capture import CapturedState, capture
+from distckpt.storage import redact
 
 if TYPE_CHECKING:
     from torch.distributed import ProcessGroup
@@ -53,8 +55,8 @@ class Checkpointer:
     """Saves into one run folder and resumes from it, for one set of ranks.
 
     It belongs to the caller's thread, and gives frozen tasks to its writer thread and its mirror thread. Every public
-    method is collective, but for `record`, `paused` and `shutdown`. The failure of a background save waits in one
-    slot until the next call raises it, on all ranks.
+    method is collective, but for `record`, `stats`, `paused` and `shutdown`. The failure of a background save waits in
+    one slot until the next call raises it, on all ranks.
 
     It holds none of the user's state, which each call is given, so it can finish its work after its owner is gone.
     It handles signals only once `maybe_save` is called, and the end of the process only after `finish_at_exit`.
@@ -92,10 +94,14 @@ class Checkpointer:
         self._stopped_at: PendingSave | None = None  # the save with which the job was told to stop
         self._relabeled: frozenset[str] = frozenset()  # step folders of which the mirror has yet to be told
 
+        self._monitor = monitor = Monitor(run, options.on_event, options.stats)
+        cluster.detector.on_failure = monitor.peer_lost
         self._metrics = MetricsInbox(cluster.rank, options.ranked_by[0] if options.ranked_by else None)
         self._ownership = Ownership(self._group, cluster.global_ranks)
         self._stager = Stager(self._group, options.overlap, buffer)
-        self._mirror = Mirror(run.on(cluster.mirror), options.retention, opened.copies) if MIRROR in run.tiers else None
+        self._mirror: Mirror | None = None
+        if MIRROR in run.tiers:
+            self._mirror = Mirror(run.on(cluster.mirror), options.retention, opened.copies, monitor)
         directory_run = run.only(DIRECTORY)
         self._writer = WriterThread(
             directory_run.on(cluster.writer),
@@ -103,6 +109,7 @@ class Checkpointer:
             opened.copies,
             self._mirror,
             cluster.check_training_groups,
+            monitor,
         )
         self._trigger = SaveTrigger(cluster, options, directory_run.storage if directory_run.led_disks else None)
         probes = Probes(
@@ -136,12 +143,17 @@ class Checkpointer:
         storage = run.storage if run.leads_place else None
         return TrackedState(state, self._stager.buffer, storage, self._cluster.world, self._ranks_on_host)
 
+    def stats(self) -> dict[str, float]:
+        """Any thread may call this, also after the end."""
+        return self._monitor.stats.read()
+
     # Loading
 
     def resume(self, state: TrackedState, step: object, skip: Iterable[str]) -> CheckpointInfo | None:
         with self._call("resume()"), self._loading(state):
             found = loading.resume(self._run, state, step, skip, self._options.ranked_by)
             self._lineage = self._lineage.resumed(found.catalog, found.commit, found.lost)
+            self._monitor.found(found, self._lineage, wanted_newest=step is None)
             self._began = time.monotonic()
             self._trigger.restart_clock()
             self._writer.start_repairs(found.catalog, self._lineage, found.damaged)
@@ -153,7 +165,9 @@ class Checkpointer:
         self, state: TrackedState, source: Location, step: object, skip: Iterable[str], rename: Mapping[str, str] | None
     ) -> int:
         with self._call("load()"), self._loading(state):
-            return loading.load(self._group, state, source, step, skip, rename)
+            loaded = loading.load(self._group, state, source, step, skip, rename)
+            self._monitor.resumed(loaded, redact(source), "other", self._lineage)
+        return loaded
 
     def peek(self, entry: str, default: object) -> Any:
         with self._call(f"peek({entry!r})"):
@@ -178,7 +192,8 @@ class Checkpointer:
             with process.ctrl_c_deferred():
                 pending = self._start_save(state.entries, step, metrics, pin)
             if blocking:
-                self._await_writer(repairs=False)
+                with self._monitor.waiting():
+                    self._await_writer(repairs=False)
                 self._writer.continue_repairs()
                 self._raise_failure()
         return pending
@@ -190,6 +205,7 @@ class Checkpointer:
         self._watchdog.set_training(True)
         decision = self._decide(state, step)
         self._trigger.forget_decision()
+        self._monitor.reached(step_number(step))
         if not decision.save:
             return None
         if decision.stop:
@@ -215,7 +231,7 @@ class Checkpointer:
         return nullcontext() if self.is_closed else self._watchdog.paused()
 
     def wait(self) -> None:
-        with self._call("wait()"):
+        with self._call("wait()"), self._monitor.waiting():
             self._wait_for_disks()
             self._wait_for_mirror()
 
@@ -228,7 +244,7 @@ class Checkpointer:
         stopped = self._stopped_at is not None and self._stopped_at is self._last_save
         try:
             if self._state is not State.BROKEN:
-                with self._call("wait()"):
+                with self._call("wait()"), self._monitor.waiting():
                     self._wait_for_disks(repairs=not stopped)
                     if not stopped:  # a stop has waited for the mirror, and has reported any failure
                         self._wait_for_mirror()
@@ -243,13 +259,15 @@ class Checkpointer:
             return None
         self._watchdog.close()
         try:
-            self._await_writer()
+            with self._monitor.waiting():
+                self._await_writer()
             try:
                 recording = self._writer.record_alone(self._lineage, self._metrics.take_own())
                 self._cluster.detector.result(recording, "writer", "the recording of metrics")
             finally:
                 self._raise_failure()
-            self._await_last_upload(retry=retry_mirror)
+            with self._monitor.waiting():
+                self._await_last_upload(retry=retry_mirror)
         except CheckpointError as error:
             # A peer that was lost after the commit took no checkpoint with it.
             harmless = isinstance(error, PeerError) and self._last_save_is_committed() and not self._mirror
@@ -293,7 +311,8 @@ class Checkpointer:
         self._stager.buffer.stop_preparing()
         self._wait_for_disks(repairs=False)
         try:
-            yield
+            with self._monitor.loading():
+                yield
         except CheckpointError as error:
             if state.loader.undefined:
                 error.args = (f"{error}\nThe state was partly overwritten and is undefined: saving it is refused",)
@@ -339,6 +358,7 @@ class Checkpointer:
         self._stager.stage(captured[0], staged, partial(self._writer.start_save, task))
         pending.stats.stall_seconds = max(0.0, time.perf_counter() - called - queued_work.seconds())
         self._trigger.restart_clock(pending.stats)
+        self._monitor.save_began(commit.step, pending.stats.stall_seconds)
         return pending
 
     def _decide(self, state: TrackedState, step: object) -> SaveDecision:
@@ -369,14 +389,13 @@ class Checkpointer:
 
     def _stop(self, reason: str, pending: PendingSave) -> NoReturn:
         """The step is durable, so no failure from here on may hide from the scheduler why the job ends."""
-        first = self._cluster.rank == 0
-        log.log(logging.WARNING if first else logging.DEBUG, "Saved step %d and stopping: %s", pending.step, reason)
+        self._monitor.emit("preempted", pending.step, reason=reason)
         self._trigger.signals.take_unserved()
         self._stopped_at = pending
         try:
             self.wait()
         except CheckpointError as error:
-            level = logging.ERROR if first else logging.DEBUG
+            level = logging.ERROR if self._cluster.rank == 0 else logging.DEBUG
             log.log(level, "Step %d is in %s, but %s", pending.step, self._run.storage.url, error)
             if self._mirror:
                 self._mirror.clear_error()
@@ -465,6 +484,7 @@ class Checkpointer:
             self._lock.close()
         if self._last_save and self._last_save_is_committed():
             process.clear_exit_failure(self._run.storage.url)
+        self._monitor.close()
 
 
 def _is_running(outcome: "Future[Committed] | None") -> bool:

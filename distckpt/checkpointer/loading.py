@@ -38,8 +38,6 @@ def resume(run: Run, state: TrackedState, step: object, skip: Iterable[str], ran
     if step is not None and newer:
         back_to = found.commit.step if found.commit else 0
         log.warning("Going back to step %d, past the newer commits of steps %s", back_to, newer)
-    if found.commit and run.group.rank == 0:
-        log.info("Resumed step %d from %s", found.commit.step, run.info(found.catalog, found.commit).path)
     return found
 
 

@@ -15,6 +15,7 @@ from distckpt.checkpointer.commit import commit_lock
 from distckpt.comm import Group
 from distckpt.errors import CheckpointError, CorruptCheckpointError, PeerError
 from distckpt.format.manifest import Commit
+from distckpt.monitor.monitor import Monitor
 from distckpt.policy import Keep, protected
 from distckpt.run.catalog import Catalog
 from distckpt.run.folder import step_folder
@@ -74,12 +75,13 @@ class Mirror:
     the mirror thread.
     """
 
-    def __init__(self, run: Run, keep: Keep | None, copies: int) -> None:
+    def __init__(self, run: Run, keep: Keep | None, copies: int, monitor: Monitor) -> None:
         self.leases = UploadLeases()
         self.upload_seconds: float | None = None  # of the last upload
         self._run = run
         self._remote = run.only(MIRROR)
         self._keep = keep
+        self._monitor = monitor
         self._on_disks = Goal(DIRECTORY, copies)
         self._thread = Workers("mirror")
         self._requests: deque[MirrorRequest] = deque()
@@ -203,6 +205,7 @@ class Mirror:
             guard = partial(self._no_foreign_commit, lineage, unchanged)
             found = replicate(stored, _IN_MIRROR, damaged, around_manifests=guard).damaged
             self.upload_seconds = time.monotonic() - began
+            self._monitor.emit("mirrored", commit.step, mirror=self._remote.storage.url, seconds=self.upload_seconds)
         if found or self._lacks_locally(catalog, commit, damaged):
             self._repair_locally(stored, damaged | found)
         self._damaged.pop(commit.id, None)
@@ -224,7 +227,8 @@ class Mirror:
 
     def _repair_locally(self, stored: StoredCheckpoint, damaged: Damage) -> None:
         try:
-            replicate(stored, self._on_disks, damaged)
+            done = replicate(stored, self._on_disks, damaged)
+            self._monitor.emit("repaired", stored.commit.step, shards=done.shards, manifests=done.manifests)
         except PeerError:
             raise
         except CheckpointError as error:

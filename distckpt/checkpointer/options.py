@@ -1,9 +1,12 @@
 """A Checkpointer's options, and checking them before the ranks rely on them."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from datetime import datetime, timedelta
 from typing import Literal
 
+from distckpt.monitor.events import Event
+from distckpt.monitor.stats import Stats
 from distckpt.policy import Keep, Schedule, check_deadline
 from distckpt.policy.keep import positive_int
 from distckpt.run.run import Location
@@ -23,6 +26,8 @@ class Options:
     mirror: Location | None = field(default=None, repr=False)
     deadline: datetime | timedelta | None = field(default=None, repr=False)
     timeout: timedelta = field(default=DEFAULT_TIMEOUT, repr=False)
+    on_event: Callable[[Event], object] | None = field(default=None, repr=False)
+    stats: Stats | None = field(default=None, repr=False)  # for an integration whose Checkpointers count together
 
     @property
     def retention(self) -> Keep | None:
@@ -47,6 +52,8 @@ class Options:
         if self.step_timeout is not None:
             _check_timeout("step_timeout", self.step_timeout)
         check_deadline(self.deadline)
+        if self.on_event is not None and not callable(self.on_event):
+            raise TypeError(f"on_event must be a function that takes an Event, not {self.on_event!r}")
         return replace(
             self,
             keep=self.retention,

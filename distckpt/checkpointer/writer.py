@@ -17,6 +17,7 @@ from distckpt.checkpointer.mirror import Mirror, MirrorRequest
 from distckpt.checkpointer.pending import Committed, SaveStats
 from distckpt.errors import CheckpointError, InterruptedSaveError, PeerError
 from distckpt.format.manifest import Commit
+from distckpt.monitor.monitor import Monitor
 from distckpt.policy import Keep
 from distckpt.run.catalog import Catalog
 from distckpt.run.folder import step_folder
@@ -50,7 +51,13 @@ class WriterThread:
     """
 
     def __init__(
-        self, run: Run, keep: Keep | None, copies: int, mirror: Mirror | None, check_ranks: Callable[[], None]
+        self,
+        run: Run,
+        keep: Keep | None,
+        copies: int,
+        mirror: Mirror | None,
+        check_ranks: Callable[[], None],
+        monitor: Monitor,
     ) -> None:
         self.last_to_commit: Future[Committed] | None = None  # the last save whose shards were all written
         self.save_is_waiting = threading.Event()  # set by the caller's thread
@@ -61,6 +68,7 @@ class WriterThread:
         self._goal = Goal(DIRECTORY, copies)
         self._mirror = mirror
         self._check_ranks = check_ranks
+        self._monitor = monitor
         self._thread = Workers("writer")
         self._shards = ShardWriter(run, copies)
         self._history = History()
@@ -119,11 +127,7 @@ class WriterThread:
         except BaseException as error:  # whatever it is, the caller is waiting for the outcome
             self._fail(task, error)
             return
-        ended, stats = time.perf_counter(), task.stats
-        stats.write_seconds, stats.total_seconds, stats.nbytes = ended - began, ended - task.called, commit.nbytes
-        task.outcome.set_result(Committed(commit, run.storage.path(step_folder(step))))
-        if run.group.rank == 0:
-            log.info("Saved step %d: %.1f MB, durable after %.2f s", step, commit.nbytes / 1e6, stats.total_seconds)
+        self._succeed(task, commit, began)
 
         lineage = task.lineage.committed(commit)
         changed = frozenset(map(step_folder, [step, *self._unrecorded]))
@@ -132,11 +136,27 @@ class WriterThread:
             self._mirror.request(MirrorRequest(lineage, changed))
         self._repair()
 
+    def _succeed(self, task: SaveTask, commit: Commit, began: float) -> None:
+        ended, stats, path = time.perf_counter(), task.stats, self._run.storage.path(step_folder(commit.step))
+        stats.write_seconds, stats.total_seconds, stats.nbytes = ended - began, ended - task.called, commit.nbytes
+        try:  # the event comes first, so that whoever has the result finds it in the stats
+            self._monitor.emit(
+                "saved",
+                commit.step,
+                path=path,
+                nbytes=commit.nbytes,
+                stall_seconds=stats.stall_seconds or stats.total_seconds,  # `save` may not have returned yet
+                durable_seconds=stats.total_seconds,
+            )
+        finally:
+            task.outcome.set_result(Committed(commit, path))
+
     def _fail(self, task: SaveTask, error: BaseException) -> None:
         kind = next((kind for kind in (PeerError, InterruptedSaveError) if isinstance(error, kind)), CheckpointError)
         failure = kind(f"the save of step {task.draft.commit.step} failed: {error}")
         failure.__cause__ = error
         log.error("%s", failure)
+        self._monitor.emit("save_failed", task.draft.commit.step, reason=str(error))
         task.draft.release()
         task.outcome.set_exception(failure)
         # An object store does not fill up, and has no lock to say that its unnamed shards are no one's.
@@ -202,6 +222,7 @@ class WriterThread:
                     history=self._history,
                     reserve=partial(self._mirror.leases.reserve, run.group) if self._mirror else None,
                     should_yield=self._yield_garbage_collection,
+                    on_pruned=partial(self._monitor.emit, "pruned"),
                 )
         except PeerError:
             raise
@@ -263,13 +284,7 @@ class WriterThread:
                 catalog = run.survey_folders([step_folder(commit.step)], every_host=True)  # a save may have pruned it
                 if commit.id in catalog.folders and needs_replication(run, catalog, commit, self._goal, damaged):
                     done = replicate(StoredCheckpoint.fetch(run, catalog, commit), self._goal, damaged)
-                    if run.group.rank == 0:
-                        log.info(
-                            "Repaired step %d: copied %d shards and %d manifests",
-                            commit.step,
-                            done.shards,
-                            done.manifests,
-                        )
+                    self._monitor.emit("repaired", commit.step, shards=done.shards, manifests=done.manifests)
             except PeerError:
                 raise
             except CheckpointError as error:

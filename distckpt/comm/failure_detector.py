@@ -74,6 +74,7 @@ class FailureDetector:
         self.world = world
         self.timeout = timeout
         self.failure: str | None = None
+        self.on_failure: Callable[[str], None] = lambda reason: None  # called on any thread, before any wait raises
         self.finished: Counter[str] = Counter()  # collectives, by channel
         self._grace = min(max(timeout / 10, 1.0), 2.0)  # for news to arrive, and for ranks to answer a roll call
         self._waiting: dict[int, str] = {}  # thread -> channel, or STORAGE
@@ -207,6 +208,7 @@ class FailureDetector:
         # The others are told first: whoever sees `failure` may close the connections at once.
         if self.rank in (0, sender):
             self.star.send(failure)
+        self.on_failure(failure.reason)
         self.failure = self.failure or failure.reason
 
     def _on_departure(self, sender: int, departure: Departure) -> None:

@@ -31,6 +31,7 @@ def collect_garbage(
     history: History,
     reserve: Callable[[set[str]], set[str]] | None = None,
     should_yield: Callable[[], bool] = lambda: False,
+    on_pruned: Callable[[int], None] = lambda step: None,
 ) -> History:
     """Collective. After a commit, delete from one tier what retention drops and what failed saves have left.
 
@@ -40,6 +41,7 @@ def collect_garbage(
         catalog: At least the folders that `history` wants looked at, in all tiers of `run`. A pin in any tier counts.
         reserve: Collective. Is told which checkpoints are about to go, and returns those that are in use.
         should_yield: Collective. Asked between checkpoints; what is left waits for the next call.
+        on_pruned: Is told each step that has gone. One that was only saved again has not.
     """
     target = run.only(tier)
     while True:
@@ -60,7 +62,11 @@ def collect_garbage(
     for index, record in enumerate(record for record in to_delete if record.commit.id not in in_use):
         if index > 0 and should_yield():
             break
-        failures += delete_checkpoint(target, here, record.commit)
+        commit = record.commit
+        problems = delete_checkpoint(target, here, commit)
+        failures += problems
+        if not problems and is_deletable(here, commit) and here.latest[commit.run, commit.step].id == commit.id:
+            on_pruned(commit.step)
     for reason in failures if run.group.rank == 0 else []:
         logging.getLogger("distckpt").warning("Could not remove old files from %s", reason)
 
