@@ -1,6 +1,8 @@
 """Bring the ranks of a process group together on connections of their own."""
 
+import os
 import secrets
+from datetime import timedelta
 from typing import TYPE_CHECKING
 
 from distckpt.comm.call_counter import CallCounter
@@ -10,7 +12,7 @@ from distckpt.comm.group import Group
 from distckpt.comm.rendezvous import meet
 from distckpt.comm.torch_groups import TrainingGroups, store_of
 from distckpt.comm.transport import Links
-from distckpt.errors import InvalidArgumentError
+from distckpt.errors import InvalidArgumentError, PeerError
 
 if TYPE_CHECKING:
     from torch.distributed import ProcessGroup
@@ -58,6 +60,28 @@ class Cluster:
         detector = FailureDetector(dist.get_rank(group), len(ranks), timeout)
         links = connect(detector, store_of(group), f"distckpt/{ranks[0]}") if len(ranks) > 1 else None
         return Cluster(detector, links, ranks)
+
+    @staticmethod
+    def of_launcher(key: str, timeout: float) -> "Cluster":
+        """The ranks that a launcher has started, with no process group. `key` names their entry in its store.
+
+        A shell in a running job's pod may have the job's RANK and MASTER_ADDR, but only a rank has LOCAL_RANK.
+        """
+        if "LOCAL_RANK" not in os.environ or os.environ.get("WORLD_SIZE", "1") == "1":
+            return Cluster.alone(timeout)
+        import torch.distributed as dist
+
+        try:
+            store, rank, world = next(dist.rendezvous("env://", timeout=timedelta(seconds=timeout)))
+        except (RuntimeError, ValueError) as error:
+            raise PeerError(f"rank {os.environ.get('RANK')} cannot reach the launcher's store: {error}") from error
+        detector = FailureDetector(rank, world, timeout)
+        return Cluster(detector, connect(detector, store, key), None)
+
+    def interface_to(self, peer: int) -> str:
+        """The interface over which `caller` has sent to that rank."""
+        assert self._links
+        return self._links.interface_to(self.caller.channel.name, peer)
 
     def check_training_groups(self) -> None:
         """Raise CheckpointError if a torch process group of this process has reported an error. Not collective.

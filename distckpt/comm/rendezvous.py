@@ -18,7 +18,7 @@ from distckpt.comm.handshake import MAX_SILENT_CONNECTIONS, Hello
 from distckpt.comm.interfaces import GLOO, NCCL, Addresses, likely_addresses, preferring
 from distckpt.comm.messages import decode, encode, frame, read_frame
 from distckpt.comm.ranks import describe, mask_of
-from distckpt.comm.sockets import NO_SIGNAL, POLL_SECONDS
+from distckpt.comm.sockets import NO_SIGNAL, POLL_SECONDS, local_address
 from distckpt.comm.transport import STAR, Endpoint, Links
 from distckpt.errors import PeerError
 
@@ -104,7 +104,7 @@ def _follow(links: Links, store: "Store", key: str, timeout: float) -> Roster:
     link, nonce = _reach_rank_0(links, store, key, time.monotonic() + timeout)
     links.admit(nonce)
     deadline = time.monotonic() + timeout + _GRACE_SECONDS
-    addresses = preferring(links.choice.addresses, links.interfaces, [_local_address(link)])
+    addresses = preferring(links.choice.addresses, links.interfaces, [local_address(link)])
     _send(link, 0, encode(Endpoint(addresses, links.port)), deadline)
     return _receive(link, 0, Roster, deadline)
 
@@ -180,13 +180,8 @@ def _allow_open_files(needed: int) -> None:
             resource.setrlimit(resource.RLIMIT_NOFILE, (needed if hard < 0 else min(needed, hard), hard))
 
 
-def _local_address(link: socket.socket) -> str:
-    address, _ = socket.getnameinfo(link.getsockname(), socket.NI_NUMERICHOST | socket.NI_NUMERICSERV)
-    return address.removeprefix("::ffff:")  # how an IPv6 listener shows IPv4
-
-
 def _log_choice(links: Links) -> None:
-    addresses = sorted(set(map(_local_address, links.star_links().values())))
+    addresses = sorted(set(map(local_address, links.star_links().values())))
     used = ", ".join(f"{links.interfaces.get(address, 'an interface')} ({address})" for address in addresses)
     level = logging.INFO if links.rank == 0 else logging.DEBUG
     log.log(level, "Rank %d talks to the other ranks over %s; %s", links.rank, used, links.choice.reason)

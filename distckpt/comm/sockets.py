@@ -51,6 +51,11 @@ def tune(link: socket.socket) -> socket.socket:
     return link
 
 
+def local_address(link: socket.socket) -> str:
+    address, _ = socket.getnameinfo(link.getsockname(), socket.NI_NUMERICHOST | socket.NI_NUMERICSERV)
+    return address.removeprefix("::ffff:")  # how an IPv6 listener shows IPv4
+
+
 def has_gone_silent(link: socket.socket) -> bool:
     """Whether the peer's host has stopped answering, on a connection whose peer reads all that it is sent.
 

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 from distckpt.comm.handshake import Dial, Hello, Listener
 from distckpt.comm.interfaces import Addresses, choose, local_interfaces
-from distckpt.comm.sockets import POLL_SECONDS
+from distckpt.comm.sockets import POLL_SECONDS, local_address
 
 log = logging.getLogger("distckpt")
 STAR = "star"  # the channel of the connections to rank 0, which alone carry bytes both ways
@@ -68,6 +68,11 @@ class Links:
             if self.poll(self._dials[key], self.peers[peer]):
                 del self._dials[key]
         return self._outgoing.get(key)
+
+    def interface_to(self, channel: str, peer: int) -> str:
+        """The name of the interface by which an open connection leaves, or else its address."""
+        address = local_address(self._outgoing[channel, peer])
+        return self.interfaces.get(address, address)
 
     def dial(self, endpoint: Endpoint, hello: Hello) -> Dial:
         offered = endpoint.addresses

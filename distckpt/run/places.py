@@ -1,12 +1,11 @@
 """Which ranks see which folders, and which of those folders turn out to be one disk."""
 
 import os
-import socket
 from contextlib import suppress
 from dataclasses import dataclass, replace
-from pathlib import Path
 
 from distckpt.comm import Group
+from distckpt.comm.host import host_id
 from distckpt.comm.ranks import Ranks, has, lowest
 from distckpt.storage import Storage
 
@@ -16,7 +15,7 @@ class Place:
     """One folder as one host sees it. Hosts that share a filesystem have a place each, since each may see it late."""
 
     ranks: Ranks
-    host: str
+    host: str  # a `host_id`; empty for a URL
     url: str
     disk: int  # the first place that turned out to be the same folder
     shared: bool  # reads cross a network
@@ -47,7 +46,7 @@ class _Probe:
 
 def discover_places(group: Group, storage: Storage, nonce: str | None) -> list[Place]:
     """Collective. Disks are found by probe files named after `nonce`. With None, nothing is written."""
-    host = "" if "://" in storage.url else socket.gethostname()
+    host = "" if "://" in storage.url else host_id()
 
     def introduce() -> list[object]:
         namespace = _mount_namespace() if host else ""
@@ -65,7 +64,7 @@ def discover_places(group: Group, storage: Storage, nonce: str | None) -> list[P
 def _mount_namespace() -> str:
     """Containers of one host may share its name and still mean different folders by one path."""
     with suppress(OSError):
-        return Path("/proc/sys/kernel/random/boot_id").read_text() + os.readlink("/proc/self/ns/mnt")
+        return os.readlink("/proc/self/ns/mnt")
     return ""
 
 

@@ -112,6 +112,10 @@ class Storage(ABC):
         """
         return lambda: None
 
+    def running_writer(self) -> str | None:
+        """Name the live process that holds `lock`, without touching the lock. That takes up to two seconds."""
+        return None
+
     def commit_lock(self, progress: Callable[[], None] = lambda: None) -> AbstractContextManager[None]:
         """Hold this from the listing that looks for another job's commit until the manifest is written.
 

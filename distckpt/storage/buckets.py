@@ -75,8 +75,12 @@ class BucketStorage(FsspecStorage):
 
             self._put_parts(name, chain(hand_over(), parts))
 
+    def create(self, name: str, data: bytes) -> None:
+        """Write a small file, or raise FileExistsError. A server may ignore the condition, or raise ENOTSUP."""
+        self._put(name, BytesIO(data), exclusive=True)
+
     def commit_lock(self, progress: Callable[[], None] = lambda: None) -> AbstractContextManager[None]:
-        return held(self, lambda name, data: self._put(name, BytesIO(data), exclusive=True), self._delete, progress)
+        return held(self, self.create, self._delete, progress)
 
 
 def send_side_by_side(parts: Iterator[BytesIO], send: Callable[[int, BytesIO], T]) -> list[T]:

@@ -31,6 +31,11 @@ class DiskFile(Reader):
             self.close()
             raise
 
+    @property
+    def is_direct(self) -> bool:
+        """A filesystem may refuse direct I/O only at the first read or write."""
+        return self._direct
+
     def _open_direct(self, flags: int, status: os.stat_result) -> bool:
         with suppress(AttributeError, OSError):
             self._descriptors.append(os.open(self._path, flags | os.O_NONBLOCK | os.O_DIRECT))

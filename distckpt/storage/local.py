@@ -33,13 +33,17 @@ class LocalStorage(Storage):
         self.url = str(root)
 
     @cached_property
-    def remote(self) -> bool:  # type: ignore[override]
+    def filesystem(self) -> str:
+        """Its type, such as "ext4". Empty if that is not known."""
         root = Path(os.path.realpath(self._root))
         kinds: dict[Path, str] = {}
         with suppress(OSError):
             kinds = {Path(mount.mountpoint): mount.fstype for mount in psutil.disk_partitions(all=True)}
-        kind = next((kinds[folder] for folder in (root, *root.parents) if folder in kinds), "")
-        return kind == "fuse" or kind.startswith(_NETWORK_FILESYSTEMS)
+        return next((kinds[folder] for folder in (root, *root.parents) if folder in kinds), "")
+
+    @cached_property
+    def remote(self) -> bool:  # type: ignore[override]
+        return self.filesystem == "fuse" or self.filesystem.startswith(_NETWORK_FILESYSTEMS)
 
     def identity(self) -> str:
         root = Path(os.path.realpath(self._root))
@@ -179,6 +183,9 @@ class LocalStorage(Storage):
         _refuse_dangling_link(self._root)
         self._make(self._root)
         return lock.acquire(self.path(lock.NAME), nonce)
+
+    def running_writer(self) -> str | None:
+        return lock.running_holder(self.path(lock.NAME))
 
     def commit_lock(self, progress: Callable[[], None] = lambda: None) -> AbstractContextManager[None]:
         lock.check_still_ours(self.path(lock.NAME))

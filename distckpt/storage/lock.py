@@ -98,6 +98,26 @@ def check_still_ours(path: str) -> None:
         raise BlockingIOError(errno.EAGAIN, "Another job took over the lock while this one was not responding", path)
 
 
+def running_holder(path: str) -> str | None:
+    """Who is seen to touch the file. It takes no lock, so it can get in no job's way."""
+    with _mutex, suppress(FileNotFoundError, PermissionError):
+        if _key_at(path) in _held:  # closing the file would drop that lock
+            return _name_of_this_process()
+        first, deadline = None, time.monotonic() + 1.5 * HEARTBEAT_SECONDS
+        while time.monotonic() < deadline:
+            with open(path, "rb") as file:  # anew each time, for NFS
+                touched = os.fstat(file.fileno()).st_mtime_ns
+                if first not in (None, touched):
+                    return _read_text(file.fileno())[1]
+            first = touched
+            time.sleep(0.05)
+    return None
+
+
+def _name_of_this_process() -> str:
+    return f"process {os.getpid()} on {socket.gethostname()}"
+
+
 def _key(status: os.stat_result) -> Key:
     return status.st_dev, status.st_ino
 
@@ -136,7 +156,7 @@ def _wait_for(path: str, nonce: str) -> int:
                 touched, since = (_key(status), status.st_mtime_ns), time.monotonic()
             if at_gate and theirs != nonce:
                 refused_at = refused_at or touched
-                if touched != refused_at or (not beats and _runs_here(holder)):
+                if touched != refused_at or (not beats and _runs_here(holder, path)):
                     raise BlockingIOError(errno.EAGAIN, f"Locked by {holder}, which is running. Stop it first", path)
             if time.monotonic() - since > ABANDONED_SECONDS:
                 _remove_abandoned(descriptor, path, holder, time.monotonic() - since)
@@ -154,7 +174,7 @@ def _join(descriptor: int, nonce: str) -> bool:
     """With the gate held: take the lock if it is free, or share it if it is our attempt's."""
     if _try(descriptor, fcntl.LOCK_EX, _HOLD):
         os.ftruncate(descriptor, 0)
-        os.pwrite(descriptor, f"{nonce}\nprocess {os.getpid()} on {socket.gethostname()}\n{_PROMISE}\n".encode(), 0)
+        os.pwrite(descriptor, f"{nonce}\n{_name_of_this_process()}\n{_PROMISE}\n".encode(), 0)
         sync(descriptor)
         fcntl.lockf(descriptor, fcntl.LOCK_UN, 1, _HOLD)
     if _read_text(descriptor)[0] != nonce or not _try(descriptor, fcntl.LOCK_SH, _HOLD):
@@ -169,9 +189,17 @@ def _read_text(descriptor: int) -> tuple[str, str, bool]:
     return nonce, holder or "another process", promise == _PROMISE
 
 
-def _runs_here(holder: str) -> bool:
+def _runs_here(holder: str, path: str) -> bool:
+    """Hosts and containers may share a name and a process id, so that process must also have this file open."""
     pid, _, host = holder.removeprefix("process ").partition(" on ")
-    return host == socket.gethostname() and pid.isdecimal() and psutil.pid_exists(int(pid))
+    if host != socket.gethostname() or not pid.isdecimal() or int(pid) == os.getpid():
+        return False
+    try:
+        return os.path.realpath(path) in (file.path for file in psutil.Process(int(pid)).open_files())
+    except psutil.NoSuchProcess:
+        return False
+    except psutil.AccessDenied:  # another user's
+        return True
 
 
 def _remove_abandoned(descriptor: int, path: str, holder: str, silence: float) -> None:
