@@ -2,6 +2,8 @@
 
 import os
 import re
+import shutil
+import subprocess
 import sys
 import textwrap
 import types
@@ -10,10 +12,14 @@ from pathlib import Path
 import pytest
 import torch.distributed as dist
 
+from distckpt import list_checkpoints, open_checkpoint
 from tests.support.ranks import run_ranks
+from tests.support.training import assert_same
 
 ROOT = Path(__file__).parents[1]
-BLOCK = re.compile(r"(<!-- not run -->\s*)?^( *)```python\n(.*?)^\2```", re.MULTILINE | re.DOTALL)
+BLOCK = re.compile(
+    r"(<!-- (?:not run|run under torchrun) -->\s*)?^( *)```python\n(.*?)^\2```", re.MULTILINE | re.DOTALL
+)
 
 
 def blocks(text):
@@ -37,6 +43,41 @@ PAGES = [page for page in (ROOT / "README.md", *sorted(ROOT.glob("docs/**/*.md")
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_the_examples_run(page, tmp_path):
     run_ranks(1, run_page, page, tmp_path, timeout=280)
+
+
+@pytest.mark.slow
+def test_the_guides_whole_example_resumes_bit_for_bit_under_torchrun(tmp_path):
+    (example,) = (
+        each for each in BLOCK.finditer((ROOT / "docs/guide.md").read_text()) if "torchrun" in (each[1] or "")
+    )
+    (tmp_path / "train.py").write_text(example[3])
+    run = tmp_path / "checkpoints"
+
+    def train():
+        torchrun = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--nproc-per-node=2", "train.py"]
+        subprocess.run(torchrun, cwd=tmp_path, check=True)
+        return open_checkpoint(run, 160).read("model"), open_checkpoint(run, "best").info.metrics
+
+    undisturbed = train()
+    for info in list_checkpoints(run):
+        if info.step > 100:
+            shutil.rmtree(info.path)
+    assert_same(train(), undisturbed)
+    assert open_checkpoint(run, 160).manifest.commit.restarts == 1
+
+
+def test_every_link_leads_somewhere():
+    pages = [ROOT / "README.md", *ROOT.glob("docs/*.md")]
+    texts = {page: re.sub(r"(?ms)^ *```.*?^ *```", "", page.read_text()) for page in pages}
+    broken = []
+    for page, text in texts.items():
+        for file, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", text):
+            target = (page.parent / file).resolve() if file else page
+            headings = re.findall(r"(?m)^#+ (.*)", texts.get(target, ""))
+            anchors = {re.sub(r"[^\w -]", "", heading).lower().replace(" ", "-") for heading in headings}
+            if not target.exists() or (anchor and anchor not in anchors):
+                broken.append(f"{page.name}: {file}#{anchor}")
+    assert broken == []
 
 
 def test_a_failing_example_is_reported_with_its_line(tmp_path):

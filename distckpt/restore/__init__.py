@@ -1,1 +1,1 @@
-"""Choose a checkpoint, bring its bytes to the ranks that need them, and repair what was missing."""
+"""From a chosen checkpoint to the live state: bind it, plan who reads what, and read it."""

@@ -1,1 +1,1 @@
-"""From a snapshot of the state to a durable commit, and what follows it: retention and the mirror."""
+"""From the captured state to shards on disk: plan who writes what, stage it in memory, and write it."""
