@@ -9,9 +9,12 @@ if TYPE_CHECKING:
     from distckpt.errors import CheckpointError as CheckpointError
     from distckpt.errors import CheckpointNotFoundError as CheckpointNotFoundError
     from distckpt.errors import CorruptCheckpointError as CorruptCheckpointError
+    from distckpt.errors import InvalidArgumentError as InvalidArgumentError
     from distckpt.errors import PeerError as PeerError
     from distckpt.errors import Preempted as Preempted
     from distckpt.errors import StateMismatchError as StateMismatchError
+    from distckpt.errors import UnreachableError as UnreachableError
+    from distckpt.errors import UnsupportedValueError as UnsupportedValueError
     from distckpt.manager import CheckpointManager as CheckpointManager
     from distckpt.monitor.events import Event as Event
     from distckpt.policy import Keep as Keep
@@ -34,9 +37,12 @@ _HOMES = {
     "CheckpointError": "errors",
     "CheckpointNotFoundError": "errors",
     "CorruptCheckpointError": "errors",
+    "InvalidArgumentError": "errors",
     "PeerError": "errors",
     "Preempted": "errors",
     "StateMismatchError": "errors",
+    "UnreachableError": "errors",
+    "UnsupportedValueError": "errors",
     "CheckpointInfo": "run.catalog",
     "list_checkpoints": "run.run",
     "CheckpointManager": "manager",
