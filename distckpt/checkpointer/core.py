@@ -94,7 +94,8 @@ class Checkpointer:
         self._stopped_at: PendingSave | None = None  # the save with which the job was told to stop
         self._relabeled: frozenset[str] = frozenset()  # step folders of which the mirror has yet to be told
 
-        self._monitor = monitor = Monitor(run, options.on_event, options.stats)
+        job = new_run_id(cluster.nonce) if options.record_attempts else None
+        self._monitor = monitor = Monitor(run, options.on_event, options.stats, job)
         cluster.detector.on_failure = monitor.peer_lost
         self._metrics = MetricsInbox(cluster.rank, options.ranked_by[0] if options.ranked_by else None)
         self._ownership = Ownership(self._group, cluster.global_ranks)
@@ -116,6 +117,7 @@ class Checkpointer:
             is_saving=lambda: _is_running(self._in_flight),
             is_committing=lambda: _is_running(self._writer.last_to_commit),
             was_terminated=self._trigger.signals.was_terminated,
+            before_exit=monitor.close_in_a_hurry,
         )
         self._watchdog.start(options.step_timeout, probes)
 
@@ -348,6 +350,7 @@ class Checkpointer:
             self._writer.save_is_waiting.clear()
             raise
         self._metrics.check(commit.step, commit.metrics)
+        self._monitor.about_to_save(commit.step, self._lineage)
 
         staged = [Staged(shard) for shard in self._stager.shards]
         draft = Draft(commit, captured[0].trees, self._ownership.frozen, self._ownership.plan, staged)
@@ -358,7 +361,7 @@ class Checkpointer:
         self._stager.stage(captured[0], staged, partial(self._writer.start_save, task))
         pending.stats.stall_seconds = max(0.0, time.perf_counter() - called - queued_work.seconds())
         self._trigger.restart_clock(pending.stats)
-        self._monitor.save_began(commit.step, pending.stats.stall_seconds)
+        self._monitor.stalled(pending.stats.stall_seconds)
         return pending
 
     def _decide(self, state: TrackedState, step: object) -> SaveDecision:
@@ -467,6 +470,7 @@ class Checkpointer:
         return self._last_save is None or (head is not None and head.sequence == self._lineage.highest)
 
     def _finish_unattended(self) -> None:
+        self._monitor.script_has_ended()
         if failure := self.shutdown(retry_mirror=not process.is_ending_with_exception()):
             self.fail_at_exit(failure)
 

@@ -203,7 +203,9 @@ class Mirror:
         if to_upload:
             began = time.monotonic()
             guard = partial(self._no_foreign_commit, lineage, unchanged)
-            found = replicate(stored, _IN_MIRROR, damaged, around_manifests=guard).damaged
+            meter, alone = self._monitor.uploading, run.group.world == 1  # it counts this rank's bytes
+            with meter.measuring(f"Uploading step {commit.step}", commit.nbytes if alone else None):
+                found = replicate(stored, _IN_MIRROR, damaged, on_bytes=meter.add, around_manifests=guard).damaged
             self.upload_seconds = time.monotonic() - began
             self._monitor.emit("mirrored", commit.step, mirror=self._remote.storage.url, seconds=self.upload_seconds)
         if found or self._lacks_locally(catalog, commit, damaged):

@@ -28,6 +28,7 @@ class Options:
     timeout: timedelta = field(default=DEFAULT_TIMEOUT, repr=False)
     on_event: Callable[[Event], object] | None = field(default=None, repr=False)
     stats: Stats | None = field(default=None, repr=False)  # for an integration whose Checkpointers count together
+    record_attempts: bool = field(default=True, repr=False)  # for `distckpt report`
 
     @property
     def retention(self) -> Keep | None:

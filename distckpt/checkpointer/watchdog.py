@@ -34,6 +34,7 @@ class Probes:
     is_saving: Callable[[], bool]
     is_committing: Callable[[], bool]  # all that the save in flight still lacks may be its manifest
     was_terminated: Callable[[], bool]  # a SIGTERM has come that would have ended the process but for our handler
+    before_exit: Callable[[], None]  # the last word before the process is ended. It returns within a moment.
 
 
 class RunningClock:
@@ -199,6 +200,7 @@ class Watchdog:
                 time.sleep(0.01)
             if frozen and self._cluster.global_ranks:
                 messages.report_frozen(self._cluster.global_ranks[rank] for rank in frozen)
+            self._probes.before_exit()
         finally:
             process.exit_now(status)
 

@@ -70,7 +70,7 @@ class WriterThread:
         self._check_ranks = check_ranks
         self._monitor = monitor
         self._thread = Workers("writer")
-        self._shards = ShardWriter(run, copies)
+        self._shards = ShardWriter(run, copies, monitor.writing)
         self._history = History()
         self._garbage_is_left = False  # its collection has yielded to a save
         self._unrecorded: MetricsByStep = {}  # from all ranks, and not yet on disk

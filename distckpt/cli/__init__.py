@@ -8,14 +8,14 @@ from collections.abc import Sequence
 
 import typer
 
-from distckpt.cli import checking, contents, copying, display, launching, releases, upkeep, verification
+from distckpt.cli import checking, contents, copying, display, launching, releases, reporting, upkeep, verification
 from distckpt.cli.options import Command
 from distckpt.errors import CheckpointError
 
 app = typer.Typer(help="Look at, check, tidy, move and release checkpoints.", add_completion=False)
 app.command("list", cls=Command)(contents.list_)
 for command in (
-    *(contents.show, verification.verify, contents.diff, checking.check),
+    *(contents.show, verification.verify, contents.diff, checking.check, reporting.report),
     *(upkeep.prune, upkeep.pin, upkeep.unpin, copying.copy, upkeep.request),
     *(releases.export, releases.publish, releases.gather),
 ):

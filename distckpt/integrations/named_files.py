@@ -11,6 +11,7 @@ from pathlib import Path
 from distckpt.checkpointer.core import Checkpointer
 from distckpt.checkpointer.options import Options
 from distckpt.errors import CheckpointError, CheckpointNotFoundError, InvalidArgumentError
+from distckpt.monitor.stats import Stats
 from distckpt.restore.checkpoint import Checkpoint, open_checkpoint
 from distckpt.run.catalog import Catalog
 from distckpt.run.garbage import delete_checkpoint, delete_orphans
@@ -26,7 +27,8 @@ log = logging.getLogger("distckpt")
 class Queue:
     """One process's saves and removals, which take effect in the order given."""
 
-    def __init__(self) -> None:
+    def __init__(self, stats: Stats | None = None) -> None:
+        self._options = Options(keep=1, stats=stats, record_attempts=False)
         self._thread = ThreadPoolExecutor(1, "distckpt-queue")
         self._jobs: dict[str, Future[None]] = {}  # the last for each path
         self._buffers: list[tuple[Future[None], Buffer]] = []  # with the save that last used each, oldest first
@@ -43,7 +45,7 @@ class Queue:
         buffer = self._free_buffer()
         if self._failure:
             self.wait()
-        checkpointer = Checkpointer.alone(path, state, Options(keep=1), buffer)
+        checkpointer = Checkpointer.alone(path, state, self._options, buffer)
         try:
             _check_named(Run.open(path).survey(), path)
             checkpointer.continue_without_loading()

@@ -51,11 +51,12 @@ class CallbackThread:
     def put(self, event: Event) -> None:
         self._thread.submit(partial(self._call, event))
 
-    def close(self) -> None:
+    def close(self, patience: float | None = None) -> None:
         """Wait a while for the events that are still queued. Any that are left are delivered if the process lives."""
         self._thread.close()
-        if threading.get_ident() != self._ident and not wait([self._thread.last], DRAIN_SECONDS).done:
-            log.warning("on_event is still busy after %g s: closing without waiting for it", DRAIN_SECONDS)
+        seconds = patience or DRAIN_SECONDS
+        if threading.get_ident() != self._ident and not wait([self._thread.last], seconds).done:
+            log.warning("on_event is still busy after %g s: closing without waiting for it", seconds)
 
     def _call(self, event: Event) -> None:
         self._ident = threading.get_ident()

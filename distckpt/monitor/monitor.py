@@ -1,14 +1,19 @@
 """Where a Checkpointer and its threads say what has happened."""
 
+import sys
 import threading
 import time
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any, Literal
 
+from distckpt.monitor import attempts
+from distckpt.monitor.attempts import Attempt, Costs, Point
 from distckpt.monitor.events import CallbackThread, Event, Kind
 from distckpt.monitor.lines import log_event
+from distckpt.monitor.recorder import Recorder, ending_after
 from distckpt.monitor.stats import Stats
+from distckpt.progress import Meter, progress_if_slow
 from distckpt.run.catalog import Catalog
 from distckpt.run.folder import step_folder
 from distckpt.run.lineage import Lineage
@@ -16,17 +21,25 @@ from distckpt.run.run import DIRECTORY, Run
 from distckpt.run.select import Found
 
 Tier = Literal["directory", "mirror", "snapshot", "other"]  # where a resume found the state; "other" is for `load`
+LAST_WRITE_SECONDS = 2.0  # the longest that the record holds up a close
+HURRIED_SECONDS = 0.2
 
 
 class Monitor:
-    """Turns each event into stats, a log line on rank 0, and a call of `on_event`. Nothing here is collective.
+    """Turns each event into stats, a log line on rank 0, a call of `on_event`, and the record of the attempt.
 
-    Any thread may call `emit` and `peer_lost`, and use `stats`. The other methods are for the caller's thread.
+    Nothing here is collective. Any thread may call `emit`, `peer_lost` and `close_in_a_hurry`, and use `stats` and the
+    meters. The other methods are for the caller's thread.
+
+    A program that only reads must write nothing, so an attempt's record begins at its first completed step.
     """
 
-    def __init__(self, run: Run, on_event: Callable[[Event], object] | None, stats: Stats | None = None) -> None:
-        """`stats` is for several Checkpointers that count together."""
+    def __init__(
+        self, run: Run, on_event: Callable[[Event], object] | None, stats: Stats | None, job: str | None
+    ) -> None:
+        """`stats` is for several Checkpointers that count together. `job` names the record; with None there is none."""
         self.stats = stats or Stats()
+        self.reading, self.writing, self.uploading = Meter(), Meter(), Meter()
         self._run = run
         self._callback = CallbackThread(on_event) if on_event is not None else None
         self._lock = threading.Lock()  # gives the events of all threads one order
@@ -35,33 +48,51 @@ class Monitor:
         self._step = 0  # the last that is known to be complete
         self._loading_since = 0.0
 
+        self._job = job
+        self._storages = [run.folders[disk].storage for disk in run.led_disks] if job else []
+        self._began = time.time()
+        self._attempts = 0
+        self._next_attempt: Attempt | None = None  # after a resume, until a step is completed
+        self._may_write = False  # the folder is this job's: it has resumed from it, or has taken it for a save
+        self._recorder: Recorder | None = None
+        self._error: BaseException | None = None
+
     def emit(self, kind: Kind, step: int, **details: Any) -> None:
         with self._lock:
             if self._closed:
                 return
             event = Event(kind, step, time.time(), details)
             self.stats.take_in(event)
+            if self._recorder:
+                self._recorder.take_in(event)
             if self._callback:
                 self._callback.put(Event(kind, step, event.time, dict(details)))
         if self._run.group.rank == 0:
             log_event(event)
 
-    def reached(self, step: int) -> None:
-        """The program has completed this step. It is called after every step, so it does next to nothing."""
-        self._step = step
+    def peer_lost(self, reason: str) -> None:
+        """Several threads may find it out at once."""
+        if self._peer_is_lost.acquire(blocking=False):
+            self.emit("peer_lost", self._step, reason=reason)
+
+    # Resuming
 
     @contextmanager
     def loading(self) -> Iterator[None]:
         """Around a resume or a load, which ends in `found` or `resumed`."""
         self._loading_since = time.perf_counter()
-        yield
+        if self._recorder and not self._next_attempt:
+            self._began = time.time()
+        with self._progress("Resuming", self.reading):
+            yield
 
     def found(self, found: Found[None], lineage: Lineage, *, wanted_newest: bool) -> None:
         """The outcome of a resume from the run's checkpoints."""
-        catalog, commit, restarts = found.catalog, found.commit, lineage.restarts
+        catalog, commit = found.catalog, found.commit
         if not commit:
-            self._step, seconds = 0, time.perf_counter() - self._loading_since
-            return self.emit("started", 0, directory=self._run.storage.url, seconds=seconds, restarts=restarts)
+            seconds = self._loaded(0, "start", lineage)
+            self.emit("started", 0, directory=self._run.storage.url, seconds=seconds, restarts=lineage.restarts)
+            return
         unreadable = _unreadable_after(catalog, commit.step) if wanted_newest else []
         if reasons := [*unreadable, *found.lost.values()]:
             self.emit("fell_back", commit.step, reasons=reasons)
@@ -69,34 +100,98 @@ class Monitor:
         self.resumed(commit.step, self._run.info(catalog, commit).path, "directory" if on_disks else "mirror", lineage)
 
     def resumed(self, step: int, source: str, tier: Tier, lineage: Lineage) -> None:
-        self._step, seconds = step, time.perf_counter() - self._loading_since
+        seconds = self._loaded(step, tier, lineage)
         self.emit("resumed", step, source=source, tier=tier, seconds=seconds, restarts=lineage.restarts)
 
-    def save_began(self, step: int, stall_seconds: float) -> None:
+    # Training and saving
+
+    def reached(self, step: int) -> None:
+        """The program has completed this step. It is called after every step, so it does next to nothing."""
+        self._step = step
+        if self._next_attempt and self._may_write:
+            self._begin_record(self._next_attempt, Point(time.time(), step))
+        elif self._recorder:
+            self._recorder.position = Point(time.time(), step)
+
+    def about_to_save(self, step: int, lineage: Lineage) -> None:
+        """The folder has been taken for writing. A program may get here with no resume and no `maybe_save`."""
+        if not self._recorder and not self._next_attempt:
+            self._next_attempt = self._attempt_from(Point(self._began, 0), "start", 0.0, lineage)
+        self._may_write = True
         self.reached(step)
-        self.stats.set(stall_seconds=stall_seconds)
-        self.stats.add(total_stall_seconds=stall_seconds)
+
+    def stalled(self, seconds: float) -> None:
+        """The time that the training thread has spent in a save."""
+        self.stats.set(stall_seconds=seconds)
+        self.stats.add(total_stall_seconds=seconds)
 
     @contextmanager
     def waiting(self) -> Iterator[None]:
         """Around a wait for saves to become durable."""
         began = time.perf_counter()
         try:
-            yield
+            with self._progress("Waiting for the checkpoints", self.writing, self.uploading):
+                yield
         finally:
             if "stall_seconds" in self.stats.read():
                 self.stats.add(total_wait_seconds=time.perf_counter() - began)
 
-    def peer_lost(self, reason: str) -> None:
-        """Several threads may find it out at once."""
-        if self._peer_is_lost.acquire(blocking=False):
-            self.emit("peer_lost", self._step, reason=reason)
+    # Ending
+
+    def script_has_ended(self) -> None:
+        """The exception that ended it, if any, is no longer on its way."""
+        if threading.current_thread() is threading.main_thread():
+            self._error = getattr(sys, "last_value", None)
 
     def close(self) -> None:
+        """An exception that is on its way, as through `with` or `finally`, is how the attempt has ended."""
         with self._lock:
             self._closed = True
+        if self._recorder:
+            self._recorder.close(*ending_after(self._error or sys.exc_info()[1]), LAST_WRITE_SECONDS)
         if self._callback:
             self._callback.close()
+
+    def close_in_a_hurry(self) -> None:
+        """The process is about to be ended, after `peer_lost`, and its restart must not be held up."""
+        if self._recorder:
+            self._recorder.close(attempts.PEER_LOST, "", HURRIED_SECONDS)
+        if self._callback:
+            self._callback.close(HURRIED_SECONDS)
+
+    def _progress(self, label: str, *meters: Meter) -> AbstractContextManager[None]:
+        return progress_if_slow(label, *meters) if self._run.group.rank == 0 else nullcontext()
+
+    def _loaded(self, step: int, source: str, lineage: Lineage) -> float:
+        """Returns how long it took."""
+        seconds = time.perf_counter() - self._loading_since
+        self._step = step
+        self._next_attempt = self._attempt_from(Point(time.time(), step), source, seconds, lineage)
+        self._may_write |= lineage.resumed_at is not None
+        return seconds
+
+    def _attempt_from(self, start: Point, source: str, resume_seconds: float, lineage: Lineage) -> Attempt:
+        return Attempt(
+            id=f"{self._job}-{self._attempts}",
+            run=lineage.run,
+            restarts=lineage.restarts,
+            world_size=self._run.group.world,
+            began=self._began,
+            source=source,
+            resume_seconds=resume_seconds,
+            start=start,
+            progress=(),
+            saved=(),
+            costs=Costs(),
+            updated=0.0,
+        )
+
+    def _begin_record(self, attempt: Attempt, first: Point) -> None:
+        if self._recorder:
+            self._recorder.close(attempts.RESUMED_AGAIN, "", 0)
+        self._next_attempt = None
+        self._attempts += 1
+        self._recorder = Recorder(attempt, first, self.stats, self._storages)
 
 
 def _unreadable_after(catalog: Catalog, step: int) -> list[str]:

@@ -16,6 +16,7 @@ from distckpt.format.manifest import Commit, Manifest, Shard, dump_manifest
 from distckpt.format.schema import parse
 from distckpt.format.shard import chunks, fill_header, values_file
 from distckpt.format.trees import Node
+from distckpt.progress import Meter
 from distckpt.run.copies import Copy, Original, exchange, plan_copies
 from distckpt.run.folder import shard_name, step_folder
 from distckpt.run.run import Run
@@ -108,8 +109,9 @@ class _Records:
 class ShardWriter:
     """Writes the shards of each save to a run's directory. It belongs to the writer thread; `write` is collective."""
 
-    def __init__(self, run: Run, copies: int) -> None:
+    def __init__(self, run: Run, copies: int, meter: Meter) -> None:
         self._run = run
+        self._meter = meter
         self._copies = copies
         self._threads = Workers("write", WRITE_THREADS)
         self._copy_plan: tuple[list[Original], list[Copy]] = [], []
@@ -132,7 +134,9 @@ class ShardWriter:
         own = [*files, *(copy.number for copy in copies if copy.receiver == group.rank)]
         own_files = OwnFiles(self._run, folder, {name(number): sizes[number] for number in own})
 
-        with own_files.removed_on_failure():
+        sent = [*files, *(copy.number for copy in copies if copy.number in files)]
+        measuring = self._meter.measuring(f"Saving step {draft.commit.step}", sum(sizes[number] for number in sent))
+        with own_files.removed_on_failure(), measuring:
             gathered = group.all_gather("write the shards", lambda: [_Records(self._write_shards(files, copies, name))])
         records = [record for each in gathered.by_rank(_Records).values() for record in each.shards]
         commit = replace(draft.commit, nbytes=sum(sizes), shard_count=len(sizes))
@@ -164,6 +168,7 @@ class ShardWriter:
             for part in (file[:header_size], *chunks(file[header_size:])):
                 yield part
                 group.report_progress()
+                self._meter.add(len(part))
 
         def done_with(number: int) -> None:
             uses[number].pop()

@@ -83,7 +83,8 @@ def files_in(directory):
 def assert_tidy(folders, steps):
     """Each folder holds exactly these steps, and of each only one checkpoint's files, all of them good."""
     for folder in folders:
-        assert {path.name for path in Path(folder).iterdir()} - {".distckpt.lock"} == {f"step-{s:08d}" for s in steps}
+        names = {path.name for path in Path(folder).iterdir()} - {".distckpt.lock", ".distckpt-attempts"}
+        assert names == {f"step-{step:08d}" for step in steps}
         assert steps_in(folder) == steps
     for step in steps:
         checkpoint = open_checkpoint(folders, step)
