@@ -13,6 +13,8 @@ from distckpt.format.manifest import Commit
 from distckpt.run import requests
 from distckpt.run.folder import shard_name
 from distckpt.run.labels import set_aside_folders
+from distckpt.run.nested import runs_below
+from distckpt.run.run import Run
 from distckpt.run.stored import StoredCheckpoint
 
 
@@ -42,16 +44,21 @@ def list_(folders: Folders, json: Json = False) -> None:
         for each in requests.pending(folder.storage)
     ]
     set_aside = set_aside_folders(view.run)
+    runs = [] if checkpoints or others else _runs_below(view, problems)
     if json:
         document = {"checkpoints": checkpoints, "uncommitted": others, "problems": problems}
-        return display.emit({**document, "requests": waiting, "set_aside": set_aside})
+        return display.emit({**document, "requests": waiting, "set_aside": set_aside, "runs": runs})
     notes = {"unreadable": "unreadable manifest", "incomplete": "incomplete: being written, or left by a failed save"}
     rows = [*map(_row, checkpoints)]
     rows += [
         (each["folder"][5:-1].lstrip("0") + each["folder"][-1:], *[""] * 5, notes[each["status"]]) for each in others
     ]
     display.table([">step", ">age", ">size", ">ranks", "metrics", "pin", "status"], rows)
-    if not rows:
+    if runs:
+        rows = [(each["path"], each["checkpoints"], *_newest(each)) for each in runs]
+        display.table(["run", ">checkpoints", ">last step", ">age"], rows)
+        display.say(f"{view.run.where} is not a run folder, but holds {len(runs)}: name one to list its checkpoints")
+    elif not rows:
         display.say(f"{view.run.where} holds no checkpoint")
     for path in set_aside:
         display.say(f"a pinned checkpoint whose step was saved anew is kept in {path}")
@@ -60,6 +67,27 @@ def list_(folders: Folders, json: Json = False) -> None:
         display.say(f"a request to {each['request']}{made} has not been served: `request cancel` takes it back")
     for problem in problems:
         display.complain("warning", problem)
+
+
+def _runs_below(view: View, problems: list[str]) -> list[dict[str, Any]]:
+    runs = []
+    for folder in view.run.folders.values():
+        paths, finished = runs_below(folder.storage)
+        if not finished:
+            problems.append(f"{folder.storage.url} is too large to search wholly for runs")
+        for path in paths:
+            try:
+                commits = Run.open(path).survey().commits
+            except CheckpointError as error:
+                problems.append(str(error))
+                continue
+            step, age = (commits[-1].step, round(time.time() - commits[-1].created, 3)) if commits else (None, None)
+            runs.append({"path": path, "checkpoints": len(commits), "step": step, "age": age})
+    return runs
+
+
+def _newest(run: dict[str, Any]) -> tuple[object, str]:
+    return (run["step"], display.age(run["age"])) if run["checkpoints"] else ("", "")
 
 
 def _summary(view: View, commit: Commit) -> dict[str, Any]:
@@ -84,17 +112,17 @@ def show(
     json: Json = False,
 ) -> None:
     """Show a checkpoint's entries, tensors, values and files. Reads other people's formats too."""
-    from distckpt.cli import tensors
+    from distckpt.publish.describe import brief, describe, foreign_files, is_run
     from distckpt.publish.sources import open_any
 
-    if len(sources) > 1 or tensors.is_run(sources[0]):
+    if len(sources) > 1 or is_run(sources[0]):
         view = View.of(sources)
         commit = view.choose(step, metric, mode)
         source, about, files = open_any(sources, commit.step), _summary(view, commit), _files(view, commit)
     else:
         source = open_any(sources, step_number(sources, step, metric, mode))
-        about, files = {"path": source.label}, tensors.foreign_files(sources[0])
-    found = tensors.describe(source, entry)
+        about, files = {"path": source.label}, foreign_files(sources[0])
+    found = describe(source, entry)
     if json:
         return display.emit({"format": source.format, **about, **found, "files": files})
     display.say(f"{about['path']} ({source.format})")
@@ -111,11 +139,12 @@ def show(
             each["dtype"],
             each["shape"],
             f"= {each['tied_to']}" if each["tied_to"] else display.size(each["nbytes"]),
+            "" if each["value"] is None else each["value"],
         )
         for each in found["tensors"]
     ]
-    display.table(["tensor", "dtype", "shape", ">size"], rows)
-    display.table(["name", "value"], [(name, tensors.brief(value)) for name, value in found["values"].items()])
+    display.table(["tensor", "dtype", "shape", ">size", "value"], rows)
+    display.table(["name", "value"], [(name, brief(value)) for name, value in found["values"].items()])
     display.table(["file", ">size", ">copies"], [(f["name"], display.size(f["nbytes"]), f["copies"]) for f in files])
 
 
@@ -145,26 +174,28 @@ def diff(
     json: Json = False,
 ) -> None:
     """Compare the weights of two checkpoints: what was added, removed or reshaped, and what changed most."""
-    from distckpt.cli import tensors
+    from distckpt.publish.compare import compare
+    from distckpt.publish.describe import is_run
+    from distckpt.publish.pairing import pair
     from distckpt.publish.sources import open_any
 
     if step and len(step) > 2:
         raise BadParameter("give --step once for both checkpoints, or twice")
-    sides, sources, runs = [], [[a, *(with_a or ())], [b, *(with_b or ())]], [tensors.is_run(a), tensors.is_run(b)]
+    sides, sources, runs = [], [[a, *(with_a or ())], [b, *(with_b or ())]], [is_run(a), is_run(b)]
     steps = (step[0], step[-1]) if step else (None, None)
-    for folders, wanted, is_run in zip(sources, steps, runs, strict=True):
+    for folders, wanted, of_run in zip(sources, steps, runs, strict=True):
         # Between a run and a file, a step can only be the run's.
-        number = step_number(folders, wanted, metric, mode) if is_run or not any(runs) else None
-        sides.append(tensors.select(open_any(folders, number), entry, everything))
+        number = step_number(folders, wanted, metric, mode) if of_run or not any(runs) else None
+        sides.append(open_any(folders, number))
     with display.progress("comparing") as report:
-        found = tensors.compare(sides[0], sides[1], report)
+        found = compare(*pair(sides[0], sides[1], entry, everything), report)
     if json:
         return display.emit(found)
     kinds = "added", "removed", "reshaped", "retyped"
     display.table(
         ["change", "tensor", "in A", "in B"],
         [
-            (kind, each["name"], *(tensors.signature(each.get(side)) for side in "ab"))
+            (kind, each["name"], *(_signature(each.get(side)) for side in "ab"))
             for kind in kinds
             for each in found[kind]
         ],
@@ -173,5 +204,11 @@ def diff(
         (c["name"], f"{c['max_abs']:.4g}", f"{c['relative']:.4g}", f"{c['values']:,}") for c in found["changed"][:top]
     ]
     display.table(["tensor", ">largest change", ">relative (L2)", ">values changed"], rows)
+    for each in found["tied"]:
+        display.say(f"{each['name']} is tied to {each['to']}, and {each['once_in'].upper()} stores only that")
     counts = [f"{len(found[kind])} {kind}" for kind in (*kinds, "changed") if found[kind]]
     display.say(", ".join([*counts, f"{found['equal']} equal"]))
+
+
+def _signature(kind: dict[str, Any] | None) -> str:
+    return f"{kind['dtype']} {kind['shape']}" if kind else ""

@@ -31,6 +31,10 @@ def step_folder(step: int) -> str:
     return f"step-{step:08d}"
 
 
+def is_step_folder(name: str) -> bool:
+    return bool(_STEP.fullmatch(name))
+
+
 def inside(folder: str, name: str) -> str:
     return f"{folder}/{name}" if folder else name
 

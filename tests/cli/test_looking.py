@@ -1,6 +1,7 @@
 import json
 import os
 import pty
+import shutil
 import subprocess
 import sys
 
@@ -49,6 +50,17 @@ def test_list_follows_a_rollback(cli, run):
     assert statuses(cli.json("list", run)) == expected
 
 
+def test_list_names_the_runs_in_a_folder_of_runs(cli, run, tmp_path):
+    shutil.copytree(run / "step-00000020", tmp_path / "sweep/lr=0.1/checkpoints/step-00000020")
+    (tmp_path / "data/train").mkdir(parents=True)
+    (tmp_path / "data/loop").symlink_to(tmp_path / "data")
+    found = [(each["path"], each["checkpoints"], each["step"]) for each in cli.json("list", tmp_path)["runs"]]
+    assert found == [(str(run), 5, 50), (f"{tmp_path}/sweep/lr=0.1/checkpoints", 1, 20)]
+    out = cli("list", tmp_path).out
+    assert "lr=0.1/checkpoints" in out and "holds 2" in out
+    assert "holds no checkpoint" in cli("list", tmp_path / "data").out
+
+
 def test_several_nodes_folders_make_one_run(cli, nodes):
     assert statuses(cli.json("list", nodes[0])) == {10: "incomplete", 20: "incomplete"}
     assert statuses(cli.json("list", *nodes)) == {10: "complete", 20: "resume"}
@@ -71,6 +83,20 @@ def test_show_describes_a_checkpoint(cli, run):
     assert {each["name"]: each["nbytes"] for each in shown["files"]} == on_disk
     out = cli("show", run, "--entry", "progress").out
     assert "'first try'" in out and "weight" not in out
+
+
+def test_show_gives_the_value_of_a_scalar(cli, tmp_path):
+    state = {"best": torch.tensor(0.25), "seen": torch.tensor([2**60 + 1]), "many": torch.ones(1 << 17)}
+    torch.save(state, tmp_path / "a.pth")
+    with distckpt.CheckpointManager(tmp_path / "run", state) as manager:
+        manager.save(1)
+    for source in tmp_path / "a.pth", tmp_path / "run":
+        values = {each["name"]: each["value"] for each in cli.json("show", source)["tensors"]}
+        assert values.items() >= {"best": 0.25, "seen": 2**60 + 1, "many": None}.items()
+        assert ["best", "float32", "[]", "4", "B", "0.25"] in map(str.split, cli("show", source).out.splitlines())
+    shard = shard_of(tmp_path / "run", 1)
+    flip(shard, shard.read_bytes().index(state["seen"].numpy().tobytes()))
+    assert [each["value"] for each in cli.json("show", tmp_path / "run", "--entry", "best")["tensors"]] == [None]
 
 
 def test_show_reads_other_formats_and_prints_their_names_as_text(cli, tmp_path):
@@ -157,10 +183,52 @@ def test_diff_sorts_the_differences(cli, tmp_path):
         "reshaped": ["shape"],
         "retyped": ["type"],
         "changed": ["broke", "moved", "int"],
+        "tied": [],
     }
     assert found["changed"][1] == {"name": "moved", "max_abs": 2.5, "relative": 0.5, "values": 1}
     out = cli("diff", tmp_path / "a.pth", tmp_path / "b.safetensors", "--top", 1).out
     assert "broke" in out and " moved" not in out and "3 changed, 3 equal" in out
+
+
+@pytest.mark.parametrize("options", [(), ("--all",)])
+def test_diff_knows_a_tied_weight_that_one_side_stores_once(cli, tmp_path, options):
+    model = torch.nn.ModuleDict({"embed": torch.nn.Embedding(5, 3), "head": torch.nn.Linear(3, 5)})
+    model.head.weight = model.embed.weight
+    with distckpt.CheckpointManager(run := tmp_path / "run", {"model": model}) as manager:
+        manager.save(1)
+    (folder := tmp_path / "pretrained").mkdir()  # as `save_pretrained` writes it, and without the bias
+    safetensors.torch.save_file({"embed.weight": model.embed.weight}, folder / "model.safetensors", {"format": "pt"})
+    prefix = "model." if options else ""
+    for sides, side, lacking in ((run, folder), "b", "removed"), ((folder, run), "a", "added"):
+        found = cli.json("diff", *sides, *options)
+        assert [each["name"] for each in found[lacking] if "rng" not in each["name"]] == [f"{prefix}head.bias"]
+        assert found["tied"] == [{"name": f"{prefix}head.weight", "to": f"{prefix}embed.weight", "once_in": side}]
+        assert (found["equal"], found["changed"]) == (2, [])
+
+
+@pytest.mark.parametrize("keys", [("model", "optimizer"), ("model_state_dict", "optimizer_state_dict")])
+def test_diff_confirms_a_migration_from_torch_save(cli, tmp_path, keys):
+    def build():
+        model = torch.nn.Sequential(torch.nn.Linear(3, 3), torch.nn.Linear(3, 3))
+        groups = [{"params": [model[1].weight, model[0].weight]}, {"params": [model[0].bias, model[1].bias]}]
+        return model, torch.optim.Adam(groups)
+
+    model, optimizer = build()
+    model(torch.randn(2, 3)).square().sum().backward()
+    optimizer.step()
+    old = {keys[0]: {f"module.{name}": t for name, t in model.state_dict().items()}, keys[1]: optimizer.state_dict()}
+    torch.save(old, file := tmp_path / "old.pt")
+    state = dict(zip(("model", "optimizer"), build(), strict=True))
+    with distckpt.CheckpointManager(run := tmp_path / "run", state) as manager:
+        manager.load(file, rename=dict(zip(state, keys, strict=True)))
+        manager.save(1)
+        state["optimizer"].state[state["model"][0].weight]["exp_avg"] += 1
+        manager.save(2)
+    assert cli("diff", run, file, "--all", "--step", 1).out == "16 equal\n"
+    assert cli("diff", file, run, "--all", "--step", 1).out == "16 equal\n"
+    assert [each["name"] for each in cli.json("diff", run, file, "--all")["changed"]] == [
+        "optimizer.state.0.weight.exp_avg"
+    ]
 
 
 def test_diff_between_steps(cli, run):
