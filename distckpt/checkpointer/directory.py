@@ -74,7 +74,7 @@ def take_directory(run: Run, lineage: Lineage, nonce: str) -> ExitStack:
         def lock() -> None:
             try:
                 if run.led_disks:
-                    locks.callback(storage.lock(nonce))
+                    locks.callback(storage.lock(nonce, run.group.report_progress))
             except BlockingIOError as error:
                 raise CheckpointError(f"another job is saving into {storage.url}: {error}") from error
             except OSError as error:

@@ -104,11 +104,11 @@ class Storage(ABC):
     def remove_folder(self, folder: str) -> None:
         """Remove a folder if it is there and empty."""
 
-    def lock(self, nonce: str) -> Callable[[], None]:
+    def lock(self, nonce: str, progress: Callable[[], None] = lambda: None) -> Callable[[], None]:
         """Take the writer's lock where the storage has locks, and return the function that releases it.
 
         Raises BlockingIOError, naming the holder, if a live process holds it under another nonce. To learn whether
-        the holder lives may take up to 20 seconds.
+        the holder lives may take up to 20 seconds, during which it calls `progress`.
         """
         return lambda: None
 

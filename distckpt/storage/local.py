@@ -179,10 +179,10 @@ class LocalStorage(Storage):
             if error.errno not in (errno.ENOENT, errno.ENOTEMPTY, errno.EEXIST, errno.ENOTDIR, errno.EBUSY):
                 raise
 
-    def lock(self, nonce: str) -> Callable[[], None]:
+    def lock(self, nonce: str, progress: Callable[[], None] = lambda: None) -> Callable[[], None]:
         _refuse_dangling_link(self._root)
         self._make(self._root)
-        return lock.acquire(self.path(lock.NAME), nonce)
+        return lock.acquire(self.path(lock.NAME), nonce, progress)
 
     def running_writer(self) -> str | None:
         return lock.running_holder(self.path(lock.NAME))

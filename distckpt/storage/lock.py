@@ -69,13 +69,13 @@ def _forget() -> None:
 os.register_at_fork(after_in_child=_forget)
 
 
-def acquire(path: str, nonce: str) -> Callable[[], None]:
+def acquire(path: str, nonce: str, progress: Callable[[], None]) -> Callable[[], None]:
     """Take the lock, or raise BlockingIOError. Returns the function that releases it."""
     user = object()
     with _mutex:
         key = _key_at(path)
         if key is None or key not in _held:
-            descriptor = _open_locked(path, nonce)
+            descriptor = _open_locked(path, nonce, progress)
             if descriptor is None:
                 return lambda: None
             key = _key(os.fstat(descriptor))
@@ -126,10 +126,10 @@ def _key_at(path: str) -> Key | None:
     return _key(os.stat(path)) if os.path.exists(path) else None
 
 
-def _open_locked(path: str, nonce: str) -> int | None:
+def _open_locked(path: str, nonce: str, progress: Callable[[], None]) -> int | None:
     """The locked descriptor, or None where there are no locks to be had."""
     try:
-        return _wait_for(path, nonce)
+        return _wait_for(path, nonce, progress)
     except OSError as error:
         if error.errno in (*UNSUPPORTED, errno.ENOLCK):
             return None
@@ -138,7 +138,7 @@ def _open_locked(path: str, nonce: str) -> int | None:
         raise
 
 
-def _wait_for(path: str, nonce: str) -> int:
+def _wait_for(path: str, nonce: str, progress: Callable[[], None]) -> int:
     """Try until the lock is ours, or its holder shows that it lives."""
     touched, since = None, time.monotonic()
     refused_at = None  # the file's time when another job was first found to hold it
@@ -167,6 +167,7 @@ def _wait_for(path: str, nonce: str) -> int:
         finally:
             if descriptor != -1:
                 os.close(descriptor)
+        progress()  # The storage answers, and the job's timeout may be shorter than this wait.
         time.sleep(0.05 if refused_at else 0.005)
 
 

@@ -7,10 +7,12 @@ import signal
 import socket
 import subprocess
 import sys
+from datetime import timedelta
 
 import pytest
 
 from distckpt.storage import lock, open_storage
+from tests.support.faults import saved, steps_in
 
 HOLDER = """
 import os, sys
@@ -81,6 +83,18 @@ def test_the_lock_of_a_host_that_vanished_goes_to_one_job_and_its_holder_cannot_
     assert answers in (["locked", "refused"] * 2, ["refused", "locked"] * 2)
     print("commit", file=old.stdin, flush=True)
     assert old.stdout.readline() == "taken over\n"
+
+
+def test_a_job_waits_out_a_vanished_hosts_lock_even_if_its_timeout_is_shorter(tmp_path, contend, monkeypatch):
+    monkeypatch.setattr(lock, "ABANDONED_SECONDS", 3)
+    assert contend("old") == ["locked"]
+    (old,) = contend.processes
+    old.send_signal(signal.SIGSTOP)
+    try:
+        saved(tmp_path, 1, timeout=timedelta(seconds=2))
+    finally:
+        old.kill()
+    assert steps_in(tmp_path) == [1]
 
 
 def test_a_process_holds_the_lock_until_its_last_user_releases_it(tmp_path, contend, monkeypatch):
