@@ -12,7 +12,7 @@ from distckpt.cli.options import Folders, Json
 from distckpt.cli.view import View
 from distckpt.errors import CheckpointError
 from distckpt.monitor import attempts
-from distckpt.monitor.history import History
+from distckpt.monitor.history import CRASHES, History
 from distckpt.monitor.report import read_history, summarize
 
 Plot = Annotated[
@@ -45,7 +45,7 @@ def report(folders: Folders, plot: Plot = None, json: Json = False) -> None:
     if summary["alternatives"]:
         display.say("")
         columns = ["with (estimated)", ">that is every", ">saving", ">redone", ">would have saved"]
-        display.table(columns, map(_alternative_row, summary["alternatives"]))
+        display.table(columns, (_alternative_row(each, summary["snapshots"]) for each in summary["alternatives"]))
     if plot:
         display.say(f"Drew {plot}")
 
@@ -79,9 +79,10 @@ def _attempt_row(attempt: dict[str, Any]) -> tuple[object, ...]:
     )
 
 
-def _alternative_row(alternative: dict[str, Any]) -> tuple[object, ...]:
+def _alternative_row(alternative: dict[str, Any], snapshots: int | None) -> tuple[object, ...]:
     seconds = (alternative[f"{name}_seconds"] for name in ("interval", "saving", "redone", "would_have_saved"))
-    return f"{alternative['kind']}={alternative['steps']}", *map(_duration, seconds)
+    without = ", no snapshots" if snapshots and alternative["kind"] == "every" else ""
+    return f"{alternative['kind']}={alternative['steps']}{without}", *map(_duration, seconds)
 
 
 def _headline(summary: dict[str, Any]) -> str:
@@ -116,6 +117,8 @@ def _totals(summary: dict[str, Any]) -> list[str]:
             "Some attempts have left no record, and the sums leave them out. Their rows come from the checkpoints that "
             'remain: "down" is then the time from the last one until the restart, with the work that was lost.'
         )
+    if any(each["recorded"] and not each["counts_steps"] and each["ending"] in CRASHES for each in summary["attempts"]):
+        lines.append('Without maybe_save only the saved steps are known, so the work that was lost counts as "down".')
     return lines
 
 

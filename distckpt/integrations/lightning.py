@@ -3,6 +3,7 @@
 import json
 import os
 import secrets
+import time
 from collections.abc import Mapping
 from itertools import zip_longest
 from pathlib import Path
@@ -21,6 +22,7 @@ from distckpt.errors import InvalidArgumentError
 from distckpt.integrations import named_files
 from distckpt.integrations.lightning_exchange import send_to_rank_zero
 from distckpt.integrations.lightning_values import check_savable, from_entries, to_entries
+from distckpt.monitor.stats import Stats
 from distckpt.run.run import Location
 from distckpt.state.generators import Generator, global_generators
 
@@ -36,15 +38,19 @@ class DistckptIO(CheckpointIO):
         super().__init__()
         self._queue: named_files.Queue | None = None  # only between a save and the teardown: the plug-in gets pickled
         self._running = True  # a teardown is to come, which waits and reports
+        self._stats = Stats()
 
     def save_checkpoint(self, checkpoint: dict[str, Any], path: Location, storage_options: Any = None) -> None:
         """Copy the checkpoint, and write it in the background unless `storage_options` is {"blocking": True}."""
         options = storage_options or {}
         if not isinstance(options, Mapping) or set(options) - {"blocking"}:
             raise InvalidArgumentError(f"the only storage option is 'blocking', but got {storage_options!r}")
-        self._queue = self._queue or named_files.Queue()
+        self._queue = self._queue or named_files.Queue(self._stats)
+        began, stalled_before = time.perf_counter(), self.stats().get("total_stall_seconds", 0.0)
         try:
             self._queue.save(os.fspath(path), to_entries(checkpoint), checkpoint.get("global_step", 0))
+            stall = time.perf_counter() - began  # with any wait for an earlier save, which the queue does not count
+            self._stats.set(stall_seconds=stall, total_stall_seconds=stalled_before + stall)
             # Lightning has SLURM requeue the job as soon as this returns from an "hpc" checkpoint.
             if options.get("blocking") or Path(path).name.startswith("hpc_ckpt_"):
                 self.wait()
@@ -59,7 +65,9 @@ class DistckptIO(CheckpointIO):
             options = {} if weights_only is None else {"weights_only": weights_only}
             device: Any = map_location or "cpu"
             return TorchCheckpointIO().load_checkpoint(os.fspath(path), device, **options)
+        began = time.perf_counter()
         checkpoint = from_entries(named_files.open_named(os.fspath(path)))
+        self._stats.set(resumed_step=checkpoint.get("global_step", 0), resume_seconds=time.perf_counter() - began)
         moved = isinstance(map_location, str | torch.device)
         return move_data_to_device(checkpoint, map_location) if moved else checkpoint
 
@@ -72,6 +80,10 @@ class DistckptIO(CheckpointIO):
         if self._queue:
             self._queue.wait()
 
+    def stats(self) -> dict[str, float]:
+        """As `CheckpointManager.stats`, over all of this process's checkpoints."""
+        return self._stats.read()
+
     def teardown(self) -> None:
         queue, self._queue, self._running = self._queue, None, False
         if queue:
@@ -82,6 +94,7 @@ class RandomState(pl.Callback):
     """Saves every rank's torch, NumPy and Python generators, and restores them when `fit` continues.
 
     A save starts no collective. A rank that is elsewhere, as in a save from a signal handler, is left out.
+    It also hands the plug-in's stats to the Trainer's loggers, since a plug-in does not see the Trainer.
     """
 
     _KEY = "distckpt.random_state"
@@ -89,6 +102,7 @@ class RandomState(pl.Callback):
     def __init__(self) -> None:
         self._saved: list[torch.Tensor] = []  # by rank: JSON
         self._channel = ""  # names this run's keys in the store, which outlives a restart
+        self._logged: dict[str, float] = {}
 
     def setup(self, trainer: pl.Trainer, pl_module: pl.LightningModule, stage: str) -> None:
         self._channel = trainer.strategy.broadcast(secrets.token_hex(8))
@@ -99,8 +113,12 @@ class RandomState(pl.Callback):
             if trainer.checkpoint_callbacks:
                 check_savable(dict(pl_module.hparams), pl_module.CHECKPOINT_HYPER_PARAMS_KEY)
 
+    def on_train_batch_end(self, trainer: pl.Trainer, *_: Any, **__: Any) -> None:
+        self._log_stats(trainer)
+
     def on_fit_end(self, trainer: pl.Trainer, pl_module: pl.LightningModule) -> None:
         self._saved = []
+        self._log_stats(trainer)
         trainer.strategy.barrier()  # rank 0 has waited for its last save, which any rank may open after `fit`
 
     def on_save_checkpoint(self, trainer: pl.Trainer, pl_module: pl.LightningModule, checkpoint: Any) -> None:
@@ -126,6 +144,15 @@ class RandomState(pl.Callback):
                 _continue_loaders(fit_loop, stateful)
             else:
                 _renew_iterator(fit_loop)
+
+    def _log_stats(self, trainer: pl.Trainer) -> None:
+        """Whenever they have changed, at the step under which Lightning logs the module's own metrics."""
+        plugin = trainer.strategy.checkpoint_io
+        if isinstance(plugin, DistckptIO) and trainer.is_global_zero and (stats := plugin.stats()) != self._logged:
+            self._logged = stats
+            metrics = {f"distckpt/{name}": value for name, value in stats.items()}
+            for logger in trainer.loggers:
+                logger.log_metrics(metrics, step=trainer.fit_loop.epoch_loop._batches_that_stepped)
 
 
 def _generators(trainer: pl.Trainer) -> dict[str, Generator]:

@@ -11,7 +11,7 @@ from distckpt.policy.schedule import BACKGROUND_COST
 class Alternative:
     """An estimate. A crash is taken to fall anywhere in an interval, and a restart to take as long as it did."""
 
-    kind: str  # "every" or "snapshot_every", as the manager's arguments
+    kind: str  # "every", with no snapshots, or "snapshot_every", with the saves as they were
     steps: int
     interval_seconds: float
     saving_seconds: float
@@ -24,31 +24,38 @@ def seconds_lost_to_saves(totals: Totals) -> float:
 
 
 def alternatives(totals: Totals) -> list[Alternative]:
-    """Saving half and twice as often, and after crashes the best interval and snapshots. Nothing before a save."""
-    costs, trained, crashes = totals.costs, totals.training_seconds, totals.crashes
-    if not (costs.saves and costs.stall_seconds and totals.steps and trained):
+    """Saving half and twice as often, and after crashes at the best interval, and with snapshots at theirs."""
+    costs, trained = totals.costs, totals.training_seconds
+    if not (totals.steps and trained):
         return []
+    found = []
+    if costs.saves and costs.stall_seconds:
+        cost, durable = (costs.stall_seconds + costs.wait_seconds) / costs.saves, costs.durable_seconds / costs.saves
+        intervals = [trained / costs.saves / 2, trained / costs.saves * 2]
+        if totals.crashes:
+            intervals.append(_best_interval(totals, cost + BACKGROUND_COST * durable))
+        found += [_estimate(totals, "every", seconds, cost, durable) for seconds in sorted(intervals)]
+    if totals.crashes and (costs.snapshots or costs.saves):
+        # Where none was measured: a snapshot is the copy that a save stalls for.
+        cost = costs.snapshot_seconds / costs.snapshots if costs.snapshots else costs.stall_seconds / costs.saves
+        found.append(_estimate(totals, "snapshot_every", _best_interval(totals, cost), cost, 0.0))
+    return list(dict.fromkeys(found))
+
+
+def _best_interval(totals: Totals, cost: float) -> float:
+    """Young's rule, in seconds, for a copy that costs `cost` seconds."""
+    return math.sqrt(2 * cost * totals.training_seconds / totals.crashes)
+
+
+def _estimate(totals: Totals, kind: str, seconds: float, cost: float, delay: float) -> Alternative:
+    """For a copy about every `seconds`, which takes `cost` from the training and can be resumed `delay` later."""
+    trained = totals.training_seconds
     step_seconds = trained / totals.steps
-    stall, durable = costs.stall_seconds / costs.saves, costs.durable_seconds / costs.saves
-    cost = stall + costs.wait_seconds / costs.saves
+    steps = max(1, round(seconds / step_seconds), math.ceil(delay / step_seconds))
+    interval = steps * step_seconds
+    saving = cost * trained / interval
+    if kind == "snapshot_every":
+        saving += totals.costs.stall_seconds + totals.costs.wait_seconds
+    redone = min(trained, totals.crashes * ((interval - step_seconds) / 2 + delay))
     lost = seconds_lost_to_saves(totals) + totals.redone_seconds
-
-    def estimate(kind: str, seconds: float, each: float, delay: float, others: float) -> Alternative:
-        """One copy costs `each`, and is of use `delay` later. `others` is the time lost to saves besides."""
-        steps = max(1, round(seconds / step_seconds), math.ceil(delay / step_seconds))
-        interval = steps * step_seconds
-        saving = others + each * trained / interval
-        redone = min(trained, crashes * ((interval - step_seconds) / 2 + delay))
-        return Alternative(kind, steps, interval, saving, redone, lost - saving - redone)
-
-    def best_interval(each: float) -> float:
-        return math.sqrt(2 * each * trained / crashes)
-
-    intervals = [trained / costs.saves / 2, trained / costs.saves * 2]
-    if crashes:
-        intervals.append(best_interval(cost + BACKGROUND_COST * durable))
-    by_steps = {each.steps: each for each in (estimate("every", seconds, cost, durable, 0.0) for seconds in intervals)}
-    found = [by_steps[steps] for steps in sorted(by_steps)]
-    if crashes and not costs.snapshots:  # a snapshot is the copy that a save stalls for
-        found.append(estimate("snapshot_every", best_interval(stall), stall, 0.0, cost * costs.saves))
-    return found
+    return Alternative(kind, steps, interval, saving, redone, lost - saving - redone)

@@ -83,13 +83,14 @@ class Attempt:
 
     id: str
     run: str
-    restarts: int  # as its commits have it, which leaves out the attempts that committed nothing
+    restarts: int  # as its commits have it, which leaves out the attempts that left nothing to resume
     world_size: int
     began: float  # when its manager was made, or its last resume began
-    source: str  # "start", or the tier that it resumed from
+    source: str  # "start", or the tier that it resumed from: "directory", "mirror", "snapshot" or "other"
     resume_seconds: float
     start: Point  # the step that it began from, and when it had that
     progress: tuple[Point, ...]  # completed steps: the first, the last, and a sample of the others
+    counts_steps: bool  # it calls `maybe_save`. Otherwise `progress` has only the steps that it began to save.
     saved: tuple[Point, ...]  # a sample of its commits, with the last
     costs: Costs
     updated: float

@@ -1,9 +1,8 @@
 """A run's attempts in their order, and what lay between them. Pure functions of the record and the manifests."""
 
 from collections.abc import Sequence
-from dataclasses import astuple, dataclass, replace
+from dataclasses import dataclass, replace
 from itertools import groupby, pairwise
-from operator import add
 
 from distckpt.format.manifest import Commit
 from distckpt.monitor import attempts
@@ -12,6 +11,7 @@ from distckpt.monitor.liveness import is_running
 
 CRASHES = (attempts.KILLED, attempts.ERROR, attempts.PEER_LOST)
 FAILURES = (*CRASHES, attempts.PREEMPTED)
+_OWN_TIERS = ("directory", "mirror", "snapshot")
 
 
 @dataclass(frozen=True)
@@ -41,6 +41,7 @@ class History:
         ended = [replace(each, ending=each.ending or attempts.KILLED) for each in ours]
         if ours and not ours[-1].ending and is_running(ours[-1], now):
             ended[-1] = replace(ours[-1], ending=attempts.RUNNING)
+        ended[:-1] = [_up_to_its_successor(*pair) for pair in pairwise(ended)]
         return History(ended, earlier if len(ours) == len(found) else None)
 
     @property
@@ -56,17 +57,14 @@ class History:
         parts = [self.earlier.totals if self.earlier else Totals(restarts=self.attempts[0].restarts)]
         parts += map(_totals_of_attempt, self.attempts[:first])
         parts += (_totals_of_restart(*pair) for pair in list(pairwise(self.attempts))[:first])
-        total = parts[0]
-        for part in parts[1:]:
-            *numbers, _ = map(add, astuple(total), astuple(part))
-            total = Totals(*numbers, costs=Costs(*map(add, astuple(total.costs), astuple(part.costs))))  # type: ignore[misc]
-        return total
+        numbers = {name: sum(vars(part)[name] for part in parts) for name in vars(Totals()) if name != "costs"}
+        costs = {name: sum(vars(part.costs)[name] for part in parts) for name in vars(Costs())}
+        return Totals(**numbers, costs=Costs(**costs))
 
-    def all_but_last(self, count: int) -> Earlier | None:
-        """What is to stand in for all attempts but the last `count`."""
-        if len(self.attempts) <= count:
-            return self.earlier
-        return Earlier(self.began, self.attempts[-count].began, self.totals(len(self.attempts) - count))
+    def before(self, until: float) -> Earlier | None:
+        """What is to stand in for the attempts that began before this time."""
+        count = sum(attempt.began < until for attempt in self.attempts)
+        return Earlier(self.began, until, self.totals(count)) if count else self.earlier
 
 
 def training_began(attempt: Attempt) -> float:
@@ -136,6 +134,16 @@ def _with_commits(recorded: Sequence[Attempt], commits: Sequence[Commit]) -> lis
     return list(completed.values())
 
 
+def _up_to_its_successor(attempt: Attempt, successor: Attempt) -> Attempt:
+    """A record is up to a few seconds old. The step that the next attempt resumed was certainly reached."""
+    last, ahead = attempt.last, successor.start.step - attempt.last.step
+    follows = successor.source in _OWN_TIERS and successor.restarts - attempt.restarts <= 1
+    if ahead <= 0 or not follows or attempt.ending not in CRASHES:
+        return attempt
+    reached = max(last.time, min(last.time + ahead * pace(attempt), successor.began))
+    return replace(attempt, progress=(*attempt.progress, Point(reached, successor.start.step)))
+
+
 def _only_in_manifests(recorded: Sequence[Attempt], commits: Sequence[Commit]) -> list[Attempt]:
     """A commit has the run's restarts and its seconds of training so far, which tell when its attempt began."""
     known, by_id = {(each.run, each.restarts) for each in recorded}, {commit.id: commit for commit in commits}
@@ -165,6 +173,7 @@ def _only_in_manifests(recorded: Sequence[Attempt], commits: Sequence[Commit]) -
                 resume_seconds=0.0,
                 start=start,
                 progress=points,
+                counts_steps=False,
                 saved=points,
                 costs=Costs(saves=len(own)),
                 updated=points[-1].time,
@@ -189,7 +198,7 @@ def _since_last_deletion(found: list[Attempt]) -> list[Attempt]:
     An attempt also has another run's id if it ended before the first commit, but then it belongs to this run.
     """
     for index in reversed(range(len(found))):
-        had_checkpoints = found[index].costs.saves or found[index].source in ("directory", "mirror")
+        had_checkpoints = found[index].costs.saves or found[index].source in _OWN_TIERS
         if had_checkpoints and found[index].run != found[-1].run:
             return found[index + 1 :]
     return found

@@ -8,7 +8,7 @@ import psutil
 from distckpt.comm.host import host_id
 from distckpt.monitor.attempts import Attempt, Process
 
-KEEPALIVE_SECONDS = 15.0  # the longest that a running attempt leaves its record as it is
+KEEPALIVE_SECONDS = 15.0  # a running attempt writes its record about this often even if nothing changes
 SILENT_SECONDS = 4 * KEEPALIVE_SECONDS
 
 

@@ -5,6 +5,7 @@ import threading
 import time
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
+from dataclasses import replace
 from typing import Any, Literal
 
 from distckpt.monitor import attempts
@@ -47,12 +48,14 @@ class Monitor:
         self._peer_is_lost = threading.Lock()
         self._step = 0  # the last that is known to be complete
         self._loading_since = 0.0
+        self._saving_thread: int | None = None
 
         self._job = job
         self._storages = [run.folders[disk].storage for disk in run.led_disks] if job else []
         self._began = time.time()
         self._attempts = 0
         self._next_attempt: Attempt | None = None  # after a resume, until a step is completed
+        self._counts_steps = False
         self._may_write = False  # the folder is this job's: it has resumed from it, or has taken it for a save
         self._recorder: Recorder | None = None
         self._error: BaseException | None = None
@@ -107,33 +110,31 @@ class Monitor:
 
     def reached(self, step: int) -> None:
         """The program has completed this step. It is called after every step, so it does next to nothing."""
-        self._step = step
-        if self._next_attempt and self._may_write:
-            self._begin_record(self._next_attempt, Point(time.time(), step))
-        elif self._recorder:
-            self._recorder.position = Point(time.time(), step)
+        self._counts_steps = True
+        self._move_to(step)
 
     def about_to_save(self, step: int, lineage: Lineage) -> None:
         """The folder has been taken for writing. A program may get here with no resume and no `maybe_save`."""
         if not self._recorder and not self._next_attempt:
             self._next_attempt = self._attempt_from(Point(self._began, 0), "start", 0.0, lineage)
         self._may_write = True
-        self.reached(step)
+        self._move_to(step)
 
     def stalled(self, seconds: float) -> None:
         """The time that the training thread has spent in a save."""
+        self._saving_thread = threading.get_ident()
         self.stats.set(stall_seconds=seconds)
         self.stats.add(total_stall_seconds=seconds)
 
     @contextmanager
     def waiting(self) -> Iterator[None]:
-        """Around a wait for saves to become durable."""
+        """Around a wait for saves to become durable. One on another thread than the saves costs the program nothing."""
         began = time.perf_counter()
         try:
             with self._progress("Waiting for the checkpoints", self.writing, self.uploading):
                 yield
         finally:
-            if "stall_seconds" in self.stats.read():
+            if threading.get_ident() == self._saving_thread:
                 self.stats.add(total_wait_seconds=time.perf_counter() - began)
 
     # Ending
@@ -165,6 +166,8 @@ class Monitor:
     def _loaded(self, step: int, source: str, lineage: Lineage) -> float:
         """Returns how long it took."""
         seconds = time.perf_counter() - self._loading_since
+        if source == "other" and self._step:
+            return seconds  # such as a teacher's weights, whose step is not this run's
         self._step = step
         self._next_attempt = self._attempt_from(Point(time.time(), step), source, seconds, lineage)
         self._may_write |= lineage.resumed_at is not None
@@ -181,17 +184,27 @@ class Monitor:
             resume_seconds=resume_seconds,
             start=start,
             progress=(),
+            counts_steps=False,
             saved=(),
             costs=Costs(),
             updated=0.0,
         )
 
+    def _move_to(self, step: int) -> None:
+        self._step = step
+        if self._next_attempt and self._may_write:
+            self._begin_record(self._next_attempt, Point(time.time(), step))
+        elif self._recorder:
+            self._recorder.reached(Point(time.time(), step), self._counts_steps)
+
     def _begin_record(self, attempt: Attempt, first: Point) -> None:
+        if attempt.source == "other" and first.step < attempt.start.step:  # a fine-tuning, which counts from 0 again
+            attempt = replace(attempt, start=Point(attempt.start.time, 0))
         if self._recorder:
             self._recorder.close(attempts.RESUMED_AGAIN, "", 0)
         self._next_attempt = None
         self._attempts += 1
-        self._recorder = Recorder(attempt, first, self.stats, self._storages)
+        self._recorder = Recorder(replace(attempt, counts_steps=self._counts_steps), first, self.stats, self._storages)
 
 
 def _unreadable_after(catalog: Catalog, step: int) -> list[str]:

@@ -17,7 +17,7 @@ from distckpt.monitor.liveness import KEEPALIVE_SECONDS, this_process
 from distckpt.monitor.stats import Stats
 from distckpt.storage import Storage, redact
 
-LOCAL_SECONDS, REMOTE_SECONDS = 1.0, 3.0  # between writes
+LOCAL_SECONDS, REMOTE_SECONDS = 1.0, 3.0  # the least between two writes
 MAX_POINTS = 100
 MAX_FILES, FILES_AFTER_FOLDING = 100, 80
 MAX_REASON_CHARACTERS = 300
@@ -57,12 +57,13 @@ class Sample:
 class Recorder:
     """Writes one attempt's record into some folders, each on a thread of its own, so that none holds up another.
 
-    The caller's thread sets `position` and calls `close`. Any thread may call the rest. A record that cannot be written
-    is only missed by the report.
+    The caller's thread calls `reached` and `close`. Any thread may call the rest. A record that cannot be written is
+    only missed by the report.
     """
 
     def __init__(self, attempt: Attempt, first: Point, stats: Stats, storages: Sequence[Storage]) -> None:
-        self.position = first  # the last completed step
+        self._position = first  # the last completed step
+        self._counts_steps = attempt.counts_steps
         self._attempt = attempt
         self._stats = stats
         self._stats_before = stats.read()
@@ -73,11 +74,16 @@ class Recorder:
         self._lock = threading.Lock()
         self._files = [_RecordFile(storage, self._current) for storage in storages]
 
+    def reached(self, position: Point, counts_steps: bool) -> None:
+        self._position, self._counts_steps = position, counts_steps
+        self._mark_changed()
+
     def take_in(self, event: Event) -> None:
         if event.kind == "saved":
             with self._lock:
                 self._saved.add(Point(event.time, event.step))
                 self._durable_seconds += event.details["durable_seconds"]
+            self._mark_changed()
         elif event.kind == "preempted":
             reason = event.details["reason"]
             self._end(attempts.STOPPED if reason == "request" else attempts.PREEMPTED, reason)
@@ -86,9 +92,13 @@ class Recorder:
 
     def close(self, ending: str, reason: str, patience: float) -> None:
         """Wait up to `patience` seconds for the last write. An ending that an event has given stands."""
-        self._stats_at_end = self._stats.read()
+        self._stats_at_end = self._stats_at_end or self._stats.read()
         self._end(ending, reason)
         wait([file.close() for file in self._files], patience)
+
+    def _mark_changed(self) -> None:
+        for file in self._files:
+            file.mark_changed()
 
     def _end(self, ending: str, reason: str) -> None:
         """It is written at once, since the process may be killed at any moment from now on."""
@@ -96,13 +106,13 @@ class Recorder:
             if not self._attempt.ending:
                 self._attempt = replace(self._attempt, ending=ending, reason=redact(reason)[:MAX_REASON_CHARACTERS])
         for file in self._files:
-            file.write_soon()
+            file.write_now()
 
     def _current(self) -> Attempt:
         stats = self._stats_at_end or self._stats.read()
         grown = {name: value - self._stats_before.get(name, 0.0) for name, value in stats.items()}
         with self._lock:
-            self._progress.add(self.position)
+            self._progress.add(self._position)
             costs = Costs(
                 saves=int(grown.get("saves", 0)),
                 stall_seconds=grown.get("total_stall_seconds", 0.0),
@@ -111,36 +121,44 @@ class Recorder:
                 snapshots=int(grown.get("snapshots", 0)),
                 snapshot_seconds=grown.get("total_snapshot_seconds", 0.0),
             )
-            return replace(self._attempt, progress=self._progress.points, saved=self._saved.points, costs=costs)
+            progress, saved = self._progress.points, self._saved.points
+            return replace(self._attempt, progress=progress, counts_steps=self._counts_steps, saved=saved, costs=costs)
 
 
 class _RecordFile:
-    """The record in one folder. Its private methods and their fields belong to its thread."""
+    """The record in one folder. Its private methods and their fields belong to its thread.
+
+    A change is written at once unless the last write was a moment ago. So where steps are slow, each is recorded.
+    """
 
     def __init__(self, storage: Storage, current: Callable[[], Attempt]) -> None:
         self._storage = storage
         self._current = current
-        self._wake = threading.Event()
+        self._changed, self._urgent = threading.Event(), threading.Event()
         self._closed = False
-        self._written: Attempt | None = None
-        self._written_at = 0.0
         self._earlier: Earlier | None = None
         self._is_first_write = True
         self._has_made_room = False
         self._done = spawn(self._keep_up_to_date)
 
-    def write_soon(self) -> None:
-        self._wake.set()
+    def mark_changed(self) -> None:
+        if not self._changed.is_set():  # which takes no lock, and is all that most steps do
+            self._changed.set()
+
+    def write_now(self) -> None:
+        self._urgent.set()
+        self._changed.set()
 
     def close(self) -> "Future[None]":
         self._closed = True
-        self._wake.set()
+        self.write_now()
         return self._done
 
     def _keep_up_to_date(self) -> None:
         self._process = this_process()
         while True:
-            self._wake.clear()
+            self._changed.clear()
+            self._urgent.clear()
             closed = self._closed
             try:
                 self._update()
@@ -148,12 +166,11 @@ class _RecordFile:
                 log.debug("Could not record this attempt in %s: %s", self._storage.url, error)
             if closed:
                 return
-            self._wake.wait(REMOTE_SECONDS if self._storage.remote else LOCAL_SECONDS)
+            if not self._urgent.wait(REMOTE_SECONDS if self._storage.remote else LOCAL_SECONDS):
+                self._changed.wait(KEEPALIVE_SECONDS)
 
     def _update(self) -> None:
         attempt = self._current()
-        if attempt == self._written and time.monotonic() - self._written_at < KEEPALIVE_SECONDS:
-            return
         is_first, self._is_first_write = self._is_first_write, False
         if not is_first and self._folder_was_deleted(attempt):
             return
@@ -173,16 +190,16 @@ class _RecordFile:
     def _write(self, attempt: Attempt, *, durable: bool = False) -> None:
         whole = replace(attempt, updated=time.time(), process=self._process, earlier=self._earlier)
         attempts.write_attempt(self._storage, whole, durable=durable)
-        self._written, self._written_at = attempt, time.monotonic()
 
     def _make_room(self, attempt: Attempt) -> None:
         """Remove what killed jobs have left, and the oldest files, whose sums this record then carries."""
         files, to_remove = attempts.list_files(self._storage)
         if len(files) > MAX_FILES:
             recorded = attempts.read_attempts([self._storage])
-            self._earlier = History.of(recorded, [], time.time()).all_but_last(FILES_AFTER_FOLDING)
+            kept = recorded[-FILES_AFTER_FOLDING:] or [attempt]
+            self._earlier = History.of(recorded, [], time.time()).before(kept[0].began)
             self._write(attempt, durable=True)
-            to_remove += files[:-FILES_AFTER_FOLDING]
+            to_remove += sorted(set(files) - {each.file for each in kept})
         for name in to_remove:
             if attempt.id not in name:
                 self._storage.remove(name)

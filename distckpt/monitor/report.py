@@ -63,6 +63,8 @@ def _attempt(attempt: Attempt) -> dict[str, Any]:
         "from_step": None if attempt.source == attempts.UNKNOWN else attempt.start.step,
         "resume_seconds": attempt.resume_seconds if attempt.process else None,
         "last_step": attempt.last.step,
+        "counts_steps": attempt.counts_steps,
+        "recorded": attempt.process is not None,
         "saves": attempt.costs.saves,
         "ending": attempt.ending,
         "reason": attempt.reason,

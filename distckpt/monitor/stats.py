@@ -12,6 +12,10 @@ class Stats:
         self._values: dict[str, float] = {}
         self._lock = threading.Lock()
 
+    def __reduce__(self) -> tuple[type["Stats"], tuple[()]]:
+        """A copy for another process begins empty."""
+        return Stats, ()
+
     def read(self) -> dict[str, float]:
         with self._lock:
             return dict(self._values)
