@@ -43,6 +43,12 @@ class _Recorded:
     metrics: Metrics
 
 
+def recorded_in(gathered: Gathered) -> MetricsByStep:
+    """From a gather that had the `messages` of each rank's inbox."""
+    found = sorted(gathered.with_ranks(_Recorded), key=lambda item: (-lowest(item[1]), item[0].index))
+    return merged(*({each.step: each.metrics} for each, _ in found))
+
+
 class MetricsInbox:
     """What `record` was given on this rank, until a gather shares it. Among ranks the lowest wins.
 
@@ -62,10 +68,8 @@ class MetricsInbox:
 
     def take(self, gathered: Gathered) -> MetricsByStep:
         """What all ranks have recorded, from a gather that had their `messages`."""
-        found = gathered.with_ranks(_Recorded)
-        del self._recorded[: sum(has(ranks, self._rank) for _, ranks in found)]
-        found.sort(key=lambda item: (-lowest(item[1]), item[0].index))
-        by_step = merged(*({each.step: each.metrics} for each, _ in found))
+        del self._recorded[: sum(has(ranks, self._rank) for _, ranks in gathered.with_ranks(_Recorded))]
+        by_step = recorded_in(gathered)
         for step, metrics in by_step.items():
             self.check(step, metrics)
         return by_step

@@ -32,9 +32,14 @@ class TrackedState:
     """
 
     def __init__(
-        self, entries: Mapping[str, object], buffer: Buffer, storage: Storage | None, world: int, ranks_on_host: int
+        self,
+        entries: Mapping[str, object],
+        buffer: Buffer | None,
+        storage: Storage | None,
+        world: int,
+        ranks_on_host: int,
     ) -> None:
-        """`storage` is the folder that this rank tries out, if any."""
+        """`buffer` is the one to have ready, and `storage` the folder that this rank tries out, if any."""
         self.entries = entries
         self.loader = StateLoader(entries)
         self._buffer = buffer
@@ -82,7 +87,8 @@ class TrackedState:
             log.error("The first save will fail: %s", error)
 
     def _prepare_buffer(self) -> None:
-        self._buffer.prepare(*staged_bytes(self.entries, self._world), self._ranks_on_host)
+        if self._buffer:
+            self._buffer.prepare(*staged_bytes(self.entries, self._world), self._ranks_on_host)
 
 
 def _try_writing(storage: Storage) -> None:

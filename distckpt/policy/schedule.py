@@ -111,11 +111,15 @@ def _save_seconds(statuses: Sequence[RankStatus]) -> float:
 
 
 def _young_daly(statuses: Sequence[RankStatus]) -> float:
-    """The interval that loses least to saves and to failures together: sqrt(2 x cost x time between failures)."""
     stall = _slowest([status.stall_seconds for status in statuses], statuses, PRIOR_STALL_BYTES_PER_SECOND)
     cost = stall + BACKGROUND_COST * max(0.0, _save_seconds(statuses) - stall)
-    trained = PRIOR_SECONDS_BETWEEN_FAILURES + max(status.trained_seconds for status in statuses)
-    return math.sqrt(2 * cost * trained / (1 + max(status.restarts for status in statuses)))
+    trained = max(status.trained_seconds for status in statuses)
+    return least_loss_interval(cost, trained, max(status.restarts for status in statuses))
+
+
+def least_loss_interval(cost_seconds: float, trained_seconds: float, restarts: int) -> float:
+    """The interval that loses least to saves and to failures together: sqrt(2 x cost x time between failures)."""
+    return math.sqrt(2 * cost_seconds * (PRIOR_SECONDS_BETWEEN_FAILURES + trained_seconds) / (1 + restarts))
 
 
 def _reason_to_stop(statuses: Sequence[RankStatus], calls: int) -> str | None:

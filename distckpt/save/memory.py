@@ -48,17 +48,29 @@ def _cgroup_headroom(
                     yield int((folder / limit).read_text()) - int((folder / usage).read_text()) + cache
 
 
+def fits(needed: int, available: int) -> bool:
+    """A quarter is left for training, which may not have reached its peak."""
+    return needed <= 0.75 * available
+
+
 def bounded_shard_bytes(needed: int, available: int, ranks: int) -> int | None:
     """None if a host's `ranks` can have the `needed` bytes; else the size of the two shards that each may hold."""
-    return None if needed <= 0.75 * available else max(1 << 20, min(64 << 20, available // (8 * ranks)))
+    return None if fits(needed, available) else max(1 << 20, min(64 << 20, available // (8 * ranks)))
 
 
-class Slab:
+class Region:
     """Memory for one shard, laid out as its file will be."""
 
+    def __init__(self, memory: memoryview) -> None:
+        self.memory = memory
+        self.address = ctypes.addressof(ctypes.c_char.from_buffer(memory))
+
+
+class Slab(Region):
+    """A region of the staging buffer. Only its first `size` bytes cost memory."""
+
     def __init__(self) -> None:
-        self.memory = aligned_buffer(_SLAB_BYTES)
-        self.address = ctypes.addressof(ctypes.c_char.from_buffer(self.memory))
+        super().__init__(aligned_buffer(_SLAB_BYTES))
         self.size = 0  # in use
         self._locked: tuple[int, torch.device] | None = None
 

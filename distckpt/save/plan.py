@@ -96,6 +96,12 @@ class Plan:
     layouts: tuple[Layout, ...]
     tensors: tuple[TensorRecord, ...]
     parts: list[Part]  # this rank's, largest items first, which keeps all of them aligned
+    held: tuple[int | None, ...] = ()  # for each layout, the slot of which this rank has the values, if any
+    groups: Sequence[Group] = ()  # as `make_plan` was given them
+    differing: Sequence[Collection[int]] = ()
+
+    def for_rank(self, rank: int) -> "Plan":
+        return make_plan(self.groups, self.differing, rank)
 
     @property
     def nbytes(self) -> int:
@@ -111,6 +117,7 @@ def make_plan(groups: Sequence[Group], differing: Sequence[Collection[int]], ran
     layouts: list[Layout] = []
     tensors: list[TensorRecord] = []
     parts: list[Part] = []
+    held: list[int | None] = []
     for group, split in zip(groups, differing, strict=True):
         seat = group.seat(rank)
         for apart in (False, True):
@@ -121,17 +128,19 @@ def make_plan(groups: Sequence[Group], differing: Sequence[Collection[int]], ran
             first, layout = len(tensors), len(layouts)
             layouts.append(Layout(group.grid, tuple(_ranks_of(units) for units in versions)))
             tensors += [TensorRecord(*spec, layout) for spec in sorted(specs, key=lambda spec: -ITEM_SIZES[spec[1]])]
+            held.append(None)
             if seat:
                 version, cell = seat[0] if apart else 0, seat[1]
+                held[layout] = slot = version * len(group.units[0]) + cell
                 holders = sorted(holder for unit in versions[version] for holder in unit[cell])
                 sizes = [cell_box(tensor.shape, group.grid, cell).sizes for tensor in tensors[first:]]
                 turn = (holders.index(rank) - layout) % len(holders)  # so that small groups fall to different ranks
                 for index, start, stop in _share(
                     sizes, [ITEM_SIZES[t.dtype] for t in tensors[first:]], turn, len(holders)
                 ):
-                    parts.append(Part(first + index, version * len(group.units[0]) + cell, start, stop, sizes[index]))
+                    parts.append(Part(first + index, slot, start, stop, sizes[index]))
     parts.sort(key=lambda part: -ITEM_SIZES[tensors[part.tensor].dtype])
-    return Plan(tuple(layouts), tuple(tensors), parts)
+    return Plan(tuple(layouts), tuple(tensors), parts, tuple(held), groups, differing)
 
 
 def _ranks_of(units: Iterable[Cells]) -> tuple[int, ...]:

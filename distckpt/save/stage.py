@@ -15,7 +15,7 @@ from distckpt.comm import Group
 from distckpt.comm.host import host_id
 from distckpt.errors import CheckpointError, InterruptedSaveError
 from distckpt.save import cuda, memory
-from distckpt.save.memory import Buffer, Slab
+from distckpt.save.memory import Buffer, Region
 from distckpt.save.plan import Plan, PlannedShard, cut_into_shards
 from distckpt.state import internals, tensors
 from distckpt.state.capture import CapturedState
@@ -34,6 +34,26 @@ class Staged:
     shard: PlannedShard
     file: "Future[memoryview]" = field(default_factory=Future)  # once it is filled
     released: "Future[None]" = field(default_factory=Future)  # once its memory may be used again
+
+
+@dataclass(frozen=True)
+class Destination:
+    """Where the shards are staged: for each, its moves and its memory."""
+
+    moves: Sequence[list[Move]]
+    regions: Sequence[Region]
+
+
+def plan_moves(plan: Plan, shards: Iterable[PlannedShard], leaves: Sequence[Leaf]) -> list[list[Move]]:
+    index = {leaf.name: (number, leaf.local.itemsize) for number, leaf in enumerate(leaves)}
+    return [
+        [
+            (leaf, start * size, (stop - start) * size, len(shard.header) + offset)
+            for tensor, _, start, stop, offset in shard.pieces
+            for leaf, size in [index[plan.tensors[tensor].name]]
+        ]
+        for shard in shards
+    ]
 
 
 @dataclass(frozen=True)
@@ -92,25 +112,24 @@ class Stager:
 
     def _lay_out(self, plan: Plan, leaves: Sequence[Leaf], bound: int | None) -> None:
         self.shards, self.bounded = cut_into_shards(plan, bound or memory.SHARD_BYTES), bound is not None
-        index = {leaf.name: (number, leaf.local.itemsize) for number, leaf in enumerate(leaves)}
-        self._moves = [
-            [
-                (leaf, start * size, (stop - start) * size, len(shard.header) + offset)
-                for tensor, _, start, stop, offset in shard.pieces
-                for leaf, size in [index[plan.tensors[tensor].name]]
-            ]
-            for shard in self.shards
-        ]
+        self._moves = plan_moves(plan, self.shards, leaves)
         sizes = [shard.size for shard in self.shards]
         device = next((leaf.local.device for leaf in leaves if leaf.local.is_cuda), None)
         self.buffer.resize([max(sizes[turn::2]) for turn in range(len(sizes[:2]))] if bound else sizes, device)
 
-    def stage(self, snapshot: CapturedState, staged: Sequence[Staged], start_writing: Callable[[], object]) -> None:
-        """Fill the shards. On return nothing that training may do can change them.
+    def stage(
+        self,
+        snapshot: CapturedState,
+        staged: Sequence[Staged],
+        start_writing: Callable[[], object],
+        into: Destination | None = None,
+    ) -> None:
+        """Fill the shards, by default in the buffer. On return nothing that training may do can change them.
 
         Whatever goes wrong, the writer starts and learns of it, since the other ranks' writers count on this one.
         """
         leaves, started = snapshot.leaves, False
+        into = into or Destination(self._moves, self.buffer.slabs)
         try:
             self._devices = devices = {leaf.local.device for leaf in leaves if leaf.local.is_cuda}
             if self.bounded:
@@ -119,14 +138,14 @@ class Stager:
                 self._stream(leaves, staged, cuda.mark(devices))
             elif any(late := self._late(snapshot)):
                 # On training's own stream, these need no waiting for: whatever it does next comes after them.
-                for moves, slab in zip(self._moves, self.buffer.slabs, strict=True):
-                    _copy([move for move in moves if not late[move[0]]], leaves, slab)
-                self._copy_behind(snapshot, staged, late, cuda.mark(devices))
+                for moves, region in zip(into.moves, into.regions, strict=True):
+                    _copy([move for move in moves if not late[move[0]]], leaves, region)
+                self._copy_behind(snapshot, staged, into, late, cuda.mark(devices))
             else:
                 with cuda.side_streams(cuda.mark(devices)):
-                    for moves, slab in zip(self._moves, self.buffer.slabs, strict=True):
-                        _copy(moves, leaves, slab)
-                self._hand_over(staged)
+                    for moves, region in zip(into.moves, into.regions, strict=True):
+                        _copy(moves, leaves, region)
+                self._hand_over(staged, into.regions)
         except BaseException as error:
             _fail(staged, error)
             if not isinstance(error, Exception):
@@ -151,10 +170,10 @@ class Stager:
         pairs = zip(snapshot.stepped, snapshot.leaves, strict=True)
         return [stepped and (leaf.local.is_cpu or leaf.local.is_cuda) for stepped, leaf in pairs]
 
-    def _hand_over(self, staged: Iterable[Staged], slabs: Iterable[Slab] | None = None) -> None:
-        for each, slab in zip(staged, slabs or self.buffer.slabs, strict=True):
-            slab.memory[: len(each.shard.header)] = each.shard.header
-            each.file.set_result(slab.memory[: each.shard.size])
+    def _hand_over(self, staged: Iterable[Staged], regions: Iterable[Region]) -> None:
+        for each, region in zip(staged, regions, strict=True):
+            region.memory[: len(each.shard.header)] = each.shard.header
+            each.file.set_result(region.memory[: each.shard.size])
 
     def _stream(self, leaves: Sequence[Leaf], staged: Sequence[Staged], marks: dict[torch.device, Any]) -> None:
         for number, each in enumerate(staged):
@@ -167,7 +186,12 @@ class Stager:
             self._hand_over([each], [slab])
 
     def _copy_behind(
-        self, snapshot: CapturedState, staged: Sequence[Staged], late: list[bool], marks: dict[torch.device, Any]
+        self,
+        snapshot: CapturedState,
+        staged: Sequence[Staged],
+        into: Destination,
+        late: list[bool],
+        marks: dict[torch.device, Any],
     ) -> None:
         """Copy what only an optimizer's step may change while training goes on, and make that step wait."""
         for optimizer in snapshot.optimizers:
@@ -185,15 +209,15 @@ class Stager:
             try:
                 held: list[torch.Tensor] = []
                 with cuda.side_streams(marks):
-                    for moves, slab in zip(self._moves, self.buffer.slabs, strict=True):
-                        _copy([move for move in moves if late[move[0]]], leaves, slab, held)
+                    for moves, region in zip(into.moves, into.regions, strict=True):
+                        _copy([move for move in moves if late[move[0]]], leaves, region, held)
                 for tensor, version in zip(watched, versions, strict=True):
                     if internals.version_of(tensor) != version:
                         name = next((leaf.name for leaf in leaves if leaf.local is tensor), "a sharded parameter")
                         raise CheckpointError(
                             f"overlap=True, but {name} changed outside optimizer.step() while it was being copied"
                         )
-                self._hand_over(staged)
+                self._hand_over(staged, into.regions)
             except Exception as error:
                 _fail(staged, error)
 
@@ -213,9 +237,11 @@ def _fail(staged: Iterable[Staged], error: BaseException) -> None:
             )
 
 
-def _copy(moves: Iterable[Move], leaves: Sequence[Leaf], slab: Slab, held: list[torch.Tensor] | None = None) -> None:
+def _copy(
+    moves: Iterable[Move], leaves: Sequence[Leaf], region: Region, held: list[torch.Tensor] | None = None
+) -> None:
     """`held` keeps what is read alive beside training, which may assign to `.data`, as offloading does."""
-    buffer = slab.memory
+    buffer = region.memory
     for leaf, start, nbytes, offset in moves:
         tensor = leaves[leaf].local
         if held is not None and (nbytes >= _SMALL or tensor.is_cuda):
@@ -227,7 +253,7 @@ def _copy(moves: Iterable[Move], leaves: Sequence[Leaf], slab: Slab, held: list[
         elif nbytes < _SMALL:
             buffer[offset : offset + nbytes] = memory_at(address + start, nbytes)
         else:
-            ctypes.memmove(slab.address + offset, address + start, nbytes)
+            ctypes.memmove(region.address + offset, address + start, nbytes)
 
 
 def _copy_with_torch(tensor: torch.Tensor, start: int, target: memoryview) -> None:

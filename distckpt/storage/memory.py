@@ -25,12 +25,20 @@ class _Pages(mmap.mmap):
 
 def aligned_buffer(nbytes: int) -> memoryview:
     """Zeroed, page-aligned memory, freed with its last view. A forked child must not touch it."""
-    pages = _Pages(-1, max(nbytes, 1), flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
+    return _for_this_process(_Pages(-1, max(nbytes, 1), flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS))[:nbytes]
+
+
+def shared_buffer(descriptor: int, nbytes: int) -> memoryview:
+    """Like `aligned_buffer`, but the first bytes of a memfd, with their pages mapped in."""
+    return _for_this_process(_Pages(descriptor, nbytes, flags=mmap.MAP_SHARED | mmap.MAP_POPULATE))
+
+
+def _for_this_process(pages: _Pages) -> memoryview:
     pages.owner = os.getpid()
     for advice in ("MADV_HUGEPAGE", "MADV_DONTFORK"):
         with suppress(AttributeError, OSError):
             pages.madvise(getattr(mmap, advice))
-    return memoryview(pages)[:nbytes]
+    return memoryview(pages)
 
 
 def aligned_length(offset: int, view: memoryview) -> int:
