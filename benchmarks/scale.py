@@ -1,7 +1,8 @@
 """The real planning, manifest and resume code for 1,024 simulated ranks: `python -m benchmarks.scale`.
 
 Plans are pure functions, so one process can make every rank's. Messages are counted in real saves of a small state,
-by ranks that are threads with real connections.
+by ranks that are threads with real connections. A resume's plan is replayed on a simulated clock, and saves are timed
+in a run with a long history.
 """
 
 import argparse
@@ -19,17 +20,21 @@ from typing import Any
 
 import torch
 
+from benchmarks.history import steady_saves
+from benchmarks.resume_clock import RANKS_PER_HOST, holders_on_local_disks, one_transfer, resume_seconds
 from distckpt.checkpointer.core import Checkpointer
 from distckpt.checkpointer.options import Options
 from distckpt.comm import Cluster
 from distckpt.comm.channel import Channel
 from distckpt.comm.failure_detector import FailureDetector
 from distckpt.comm.join import connect
+from distckpt.comm.ranks import Ranks
 from distckpt.format.geometry import Box, cell_box
 from distckpt.format.manifest import Commit, Manifest, Shard, dump_manifest, parse_manifest
 from distckpt.format.schema import parse, to_json
 from distckpt.format.shard import BLOCK, blocks_in
-from distckpt.restore.plan import Needs, find_extents, needs_of, plan_transfers
+from distckpt.restore.plan import Needs, Transfer, find_extents, needs_of
+from distckpt.restore.ring import plan_exchange
 from distckpt.save.memory import SHARD_BYTES
 from distckpt.save.plan import Description, Plan, PlannedShard, cut_into_shards, group_tensors, make_plan
 
@@ -61,7 +66,9 @@ def build_manifest(world: int, count: int, sharded: bool) -> bytes:
         plan = make_plan(groups, [()] * len(groups), rank)
         for shard in cut_into_shards(plan, SHARD_BYTES):
             shards.append(
-                Shard(f"node-{rank // 8:04d}", len(shard.header), shard.data_size, "0" * 16, shard.runs, None)
+                Shard(
+                    f"node-{rank // RANKS_PER_HOST:04d}", len(shard.header), shard.data_size, "0" * 16, shard.runs, None
+                )
             )
     nbytes = sum(shard.size for shard in shards)
     commit = Commit("0" * 8, "0" * 16, None, 1, (), 1, 0.0, world, nbytes, len(shards), {}, False, None, 0, 0.0)
@@ -102,11 +109,10 @@ def planning(world: int, count: int, sharded: bool) -> dict[str, float]:
 
     def plan_resume() -> object:
         needs(parse_manifest(raw), world, rank, sharded)
-        return plan_transfers([(dict(json.loads(text)), ranks) for text, ranks in texts], holders, rank)
+        ring, chains = plan_exchange([(dict(json.loads(text)), ranks) for text, ranks in texts], holders, rank, world)
+        return chains, ring and (ring.fetches(rank), sum(1 for _ in ring.gathers()))
 
-    # Replicated, every rank takes part in every transfer, so one rank's list is the whole job's.
-    lists = [plan_transfers(wants, holders, each) for each in (range(world) if sharded else [rank])]
-    reads = [t for each, transfers in enumerate(lists) for t in transfers if not sharded or t.reader == each]
+    reads = [transfer for each in range(world) for transfer in _reads(wants, holders, each, world)]
     files = Counter(reader for reader, _ in {(transfer.reader, transfer.shard) for transfer in reads})
     stored = sum(blocks_in(shard.data_size) for shard in manifest.shards)
     save, resume = measured(lambda: plan_save(gathered, rank)), measured(plan_resume)
@@ -120,6 +126,29 @@ def planning(world: int, count: int, sharded: bool) -> dict[str, float]:
         "most files opened by a rank": max(files.values()),
         "reads of each byte": round(sum(transfer.stop - transfer.start for transfer in reads) / stored, 3),
     }
+
+
+def _reads(wants: list[tuple[Needs, Ranks]], holders: list[Ranks], rank: int, world: int) -> list[Transfer]:
+    ring, chains = plan_exchange(wants, holders, rank, world)
+    for_ring = [transfer for _, transfer in ring.fetches(rank)] if ring else []
+    return [transfer for transfer in (*for_ring, *chains) if transfer.reader == rank]
+
+
+def resume_under_ddp(world: int, count: int) -> dict[str, float]:
+    """From local disks, as multiples of the time for one transfer of the state over one link."""
+    manifest = parse_manifest(build_manifest(world, count, False))
+    wanted = needs(manifest, world, 0, False)
+    writers = [int(shard.host.removeprefix("node-")) * RANKS_PER_HOST for shard in manifest.shards]
+    layouts = {
+        "copies=1": holders_on_local_disks(writers, world, 1),
+        "copies=2": holders_on_local_disks(writers, world, 2),
+        "shared storage": [(1 << world) - 1] * len(writers),
+    }
+    if world > RANKS_PER_HOST:
+        layouts["copies=2, a host lost"] = holders_on_local_disks(writers, world, 2, lost_host=True)
+    transfer = one_transfer(wanted)
+    ratios = {name: round(resume_seconds(wanted, holders, world) / transfer, 2) for name, holders in layouts.items()}
+    return {"one transfer s": round(transfer, 1), **ratios}
 
 
 def _fields(manifest: Manifest) -> dict[str, Any]:
@@ -167,6 +196,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--ranks", type=int, default=1024)
     parser.add_argument("--tensors", type=int, default=1000)
+    parser.add_argument("--history", type=int, default=5000, help="checkpoints that the long run has kept")
     parser.add_argument("--json", type=Path)
     options = parser.parse_args()
     resource.setrlimit(resource.RLIMIT_NOFILE, (resource.getrlimit(resource.RLIMIT_NOFILE)[1],) * 2)
@@ -176,6 +206,11 @@ def main() -> None:
     jobs: dict[str, Callable[[], object]] = {
         "replicated": lambda: planning(options.ranks, options.tensors, False),
         "sharded": lambda: planning(options.ranks, options.tensors, True),
+        "resume under DDP": lambda: {
+            world: resume_under_ddp(world, options.tensors)
+            for world in sorted({max(options.ranks // n, 2) for n in (64, 16, 4, 1)})
+        },
+        "long history": lambda: steady_saves(options.history),
         "messages": lambda: {
             world: messages(world) for world in sorted({max(options.ranks // n, 2) for n in (32, 8, 1)})
         },

@@ -152,15 +152,18 @@ class FailureDetector:
         return future.result()
 
     def lost(self, peer: int, what: str, cause: str) -> NoReturn:
-        """A connection broke. Its rank may only have given up on another, so the news gets a moment to arrive."""
+        """A connection broke."""
+        reason = f"rank {self.rank} lost its connection to rank {peer} in {what}: it died, or the network failed"
+        self.fail_after_news(what, f"{reason} ({cause})")
+
+    def fail_after_news(self, what: str, reason: str) -> NoReturn:
+        """For a failure that may only follow from another rank's. News of that one gets a moment to arrive."""
         deadline = time.monotonic() + self._grace
         while not (self.failure or self._first_departure) and time.monotonic() < deadline:
             time.sleep(0.01)
         if self._first_departure:
             self.fail(_left(self._first_departure, what))
-        self.fail(
-            f"rank {self.rank} lost its connection to rank {peer} in {what}: it died, or the network failed ({cause})"
-        )
+        self.fail(reason)
 
     def fail(self, reason: str) -> NoReturn:
         """Tell all ranks, and raise the first failure that this rank knows of."""

@@ -10,6 +10,7 @@ from distckpt import errors
 from distckpt.background import spawn
 from distckpt.comm.channel import Channel
 from distckpt.comm.ranks import Ranks, describe, lowest, members
+from distckpt.comm.torch_groups import JobGroup
 from distckpt.errors import CheckpointError, PeerError
 from distckpt.format.schema import parse
 
@@ -73,6 +74,7 @@ class Group:
 
     def __init__(self, channel: Channel) -> None:
         self.channel = channel  # for bytes between two ranks
+        self.job: JobGroup | None = None  # torch's group of the same ranks, which only the caller's thread may use
         self.rank = channel.rank
         self.world = channel.world
         self.everyone: Ranks = (1 << self.world) - 1

@@ -10,7 +10,7 @@ from distckpt.comm.channel import Channel
 from distckpt.comm.failure_detector import FailureDetector
 from distckpt.comm.group import Group
 from distckpt.comm.rendezvous import meet
-from distckpt.comm.torch_groups import TrainingGroups, store_of
+from distckpt.comm.torch_groups import JobGroup, TrainingGroups, store_of
 from distckpt.comm.transport import Links
 from distckpt.errors import InvalidArgumentError, PeerError
 
@@ -59,7 +59,9 @@ class Cluster:
         ranks = dist.get_process_group_ranks(group)
         detector = FailureDetector(dist.get_rank(group), len(ranks), timeout)
         links = connect(detector, store_of(group), f"distckpt/{ranks[0]}") if len(ranks) > 1 else None
-        return Cluster(detector, links, ranks)
+        cluster = Cluster(detector, links, ranks)
+        cluster.caller.job = JobGroup(group)
+        return cluster
 
     @staticmethod
     def of_launcher(key: str, timeout: float) -> "Cluster":

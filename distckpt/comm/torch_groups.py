@@ -1,14 +1,17 @@
-"""What distckpt reads from torch's process groups: their store, and their errors. torch's private names are here."""
+"""What distckpt uses of torch's process groups: a store, errors and an all-gather. torch's private names are here."""
 
 import sys
 import threading
+import weakref
 from dataclasses import dataclass
+from datetime import timedelta
 from typing import TYPE_CHECKING, Any
 
 from distckpt.errors import CheckpointError
 
 if TYPE_CHECKING:
-    from torch.distributed import ProcessGroup
+    import torch
+    from torch.distributed import ProcessGroup, Work
     from torch.distributed.distributed_c10d import Store
 
 
@@ -18,6 +21,47 @@ def store_of(group: "ProcessGroup") -> "Store":
     if hasattr(group, "get_group_store"):
         return group.get_group_store()
     return distributed_c10d._get_process_group_store(group)  # torch 2.6 has only the private way
+
+
+class JobGroup:
+    """The process group whose ranks checkpoint together. It is the user's, who may destroy it at any time."""
+
+    _BACKENDS = (("cpu", "gloo"), ("cuda", "nccl"))  # gloo takes CUDA tensors too, but only by copying them back
+
+    def __init__(self, group: "ProcessGroup") -> None:
+        self._group = weakref.ref(group)
+
+    def can_carry(self, device: "torch.device") -> bool:
+        """Whether the group still works, and has an all-gather for tensors on this device."""
+        import torch.distributed as dist
+
+        group = self._group()
+        if group is None or group not in dist.distributed_c10d._world.pg_names:
+            return False
+        pairs = (tuple(pair.split(":")) for pair in dist.get_backend_config(group).split(","))
+        if not any(pair in self._BACKENDS and pair[0] == device.type for pair in pairs):
+            return False
+        backend = group._get_backend(device)
+        return not (hasattr(backend, "get_error") and _error_of(backend))
+
+    def start_all_gather(self, output: "torch.Tensor", own: "torch.Tensor", timeout: float) -> "Work":
+        """Collective. `all_gather_into_tensor`, which takes no timeout and changes its name in torch 2.13."""
+        import torch.distributed as dist
+
+        options = dist.distributed_c10d.AllgatherOptions()
+        options.asyncOp = True
+        options.timeout = timedelta(seconds=timeout)
+        return self._alive()._allgather_base(output, own, options)
+
+    def abort(self) -> None:
+        """End the kernels that wait for a rank that is gone. It does nothing under gloo."""
+        if hasattr(group := self._alive(), "abort"):  # torch 2.6 leaves that to NCCL's watchdog
+            group.abort()
+
+    def _alive(self) -> "ProcessGroup":
+        if (group := self._group()) is None:
+            raise CheckpointError("the process group was destroyed while distckpt was using it")
+        return group
 
 
 @dataclass(frozen=True)

@@ -24,12 +24,15 @@ def fill(shards: Shards, targets: Targets) -> None:
 
 
 def fill_live(shards: Shards, targets: Targets, before_writing: Callable[[Collection[str]], None]) -> None:
-    """Collective. `before_writing` is given the names of the optional targets that are about to change."""
+    """Collective. `before_writing` is given the names of the optional targets that are about to change.
+
+    No training goes on while its state is replaced, so the job's process group is free to carry blocks.
+    """
     group, manifest = shards.group, shards.manifest
     if not group.on_any_rank("optional targets", lambda: bool(targets.optional)):
         scatter = group.run_on_all("locate tensors", lambda: Scatter(manifest, targets.all))
         before_writing([])
-        shards.read(scatter.needs(), scatter)
+        shards.read(scatter.needs(), scatter, scatter.devices())
         return
 
     held_back = _to_hold_back(shards, targets)
@@ -40,9 +43,9 @@ def fill_live(shards: Shards, targets: Targets, before_writing: Callable[[Collec
 
     first, second = group.run_on_all("locate tensors", locate)
     before_writing([name for index, name in targets.optional.items() if index not in held_back])
-    shards.read([*first.needs(), *second.needs()], first)
+    shards.read([*first.needs(), *second.needs()], first, first.devices())
     before_writing(held_back.values())
-    shards.read(second.needs(), second)
+    shards.read(second.needs(), second, second.devices())
 
 
 def _to_hold_back(shards: Shards, targets: Targets) -> dict[int, str]:

@@ -2,8 +2,10 @@
 
 from bisect import bisect_right
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from functools import reduce
 from itertools import count, zip_longest
 from math import prod
+from operator import or_
 from typing import NamedTuple
 
 from distckpt.comm.ranks import Ranks, has, members
@@ -13,7 +15,7 @@ from distckpt.format.shard import BLOCK, CHUNK, blocks_in
 
 Spans = list[tuple[int, int]]  # of blocks: sorted, apart from each other, each without its end
 Needs = dict[int, Spans]  # by shard
-_CHUNK_BLOCKS = CHUNK // BLOCK
+CHUNK_BLOCKS = CHUNK // BLOCK
 
 
 class Extent(NamedTuple):
@@ -81,6 +83,10 @@ def needs_of(extents: Mapping[int, Iterable[Extent]]) -> Needs:
     return {shard: found for shard, found in spans.items() if found}
 
 
+def count_blocks(needs: Needs) -> int:
+    return sum(stop - start for spans in needs.values() for start, stop in spans)
+
+
 def touching(extents: Sequence[Extent], reach: Sequence[int], start: int, stop: int) -> Iterator[Extent]:
     """The extents that overlap these bytes. `reach` is the running maximum of their ends."""
     for index in range(bisect_right(reach, start), len(extents)):
@@ -90,8 +96,8 @@ def touching(extents: Sequence[Extent], reach: Sequence[int], start: int, stop: 
             yield extents[index]
 
 
-def _chunks(start: int, stop: int) -> Iterator[tuple[int, int]]:
-    return ((at, min(at + _CHUNK_BLOCKS, stop)) for at in range(start, stop, _CHUNK_BLOCKS))
+def chunks(start: int, stop: int) -> Iterator[tuple[int, int]]:
+    return ((at, min(at + CHUNK_BLOCKS, stop)) for at in range(start, stop, CHUNK_BLOCKS))
 
 
 def own_reads(needs: Needs, rank: int) -> list[Transfer]:
@@ -100,20 +106,30 @@ def own_reads(needs: Needs, rank: int) -> list[Transfer]:
         Transfer(shard, *chunk, rank, 1 << rank)
         for shard, spans in sorted(needs.items())
         for span in spans
-        for chunk in _chunks(*span)
+        for chunk in chunks(*span)
     ]
 
 
-def plan_transfers(needs: Iterable[tuple[Needs, Ranks]], holders: Sequence[Ranks], rank: int) -> list[Transfer]:
-    """This rank's part in reading each needed block once and passing it to all who need it.
+def needed_by_all(needs: Iterable[tuple[Needs, Ranks]], everyone: Ranks) -> Needs:
+    found = {
+        shard: [(start, stop) for start, stop, ranks in _segments(wants) if ranks == everyone]
+        for shard, wants in _by_shard(needs).items()
+        if reduce(or_, (ranks for _, ranks in wants)) == everyone
+    }
+    return {shard: spans for shard, spans in found.items() if spans}
+
+
+def plan_transfers(
+    needs: Iterable[tuple[Needs, Ranks]], holders: Sequence[Ranks], rank: int, *, leave_out: Ranks = 0
+) -> list[Transfer]:
+    """This rank's part in reading each needed block once and passing it along a chain of all who need it.
+
+    Blocks that exactly the ranks in `leave_out` need are no part of this plan.
 
     A block is read by a rank that needs it where one can, and such ranks take turns. Every rank's list follows one
     order, which rules out deadlock, and that order goes across shards first, so that all readers work at once.
     """
-    by_shard: dict[int, list[tuple[Spans, Ranks]]] = {}
-    for spans_by_shard, ranks in needs:
-        for shard, spans in spans_by_shard.items():
-            by_shard.setdefault(shard, []).append((spans, ranks))
+    by_shard = _by_shard(needs)
     listed: dict[Ranks, list[int]] = {}
     columns = []
     for shard, wants in sorted(by_shard.items()):
@@ -121,16 +137,26 @@ def plan_transfers(needs: Iterable[tuple[Needs, Ranks]], holders: Sequence[Ranks
             continue
         column, turns = [], count(shard)
         for start, stop, receivers in _segments(wants):
+            if receivers == leave_out:
+                continue
             able = holders[shard] & receivers or holders[shard]
             readers = listed.get(able) or listed.setdefault(able, members(able))
             # With fewer shards than readers each is shared out. With more, each has one reader and one header read.
             spread = max(len(readers) // len(by_shard), 1)
-            for chunk in _chunks(start, stop):
+            for chunk in chunks(start, stop):
                 reader = readers[(shard * spread + next(turns) % spread) % len(readers)]
                 involved = reader == rank or has(receivers, rank)
                 column.append(Transfer(shard, *chunk, reader, receivers) if involved else None)
         columns.append(column)
     return [transfer for row in zip_longest(*columns) for transfer in row if transfer]
+
+
+def _by_shard(needs: Iterable[tuple[Needs, Ranks]]) -> dict[int, list[tuple[Spans, Ranks]]]:
+    by_shard: dict[int, list[tuple[Spans, Ranks]]] = {}
+    for spans_by_shard, ranks in needs:
+        for shard, spans in spans_by_shard.items():
+            by_shard.setdefault(shard, []).append((spans, ranks))
+    return by_shard
 
 
 def _segments(wants: Sequence[tuple[Spans, Ranks]]) -> Iterator[tuple[int, int, Ranks]]:

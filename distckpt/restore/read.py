@@ -1,37 +1,21 @@
-"""Carry out the read plan: read, pass on, check, and try other copies of whatever was damaged."""
+"""Bring every needed block of a checkpoint to its ranks, and try other copies of whatever was damaged."""
 
-import threading
-from collections import deque
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from concurrent.futures import Future
-from contextlib import contextmanager
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import partial, reduce
 from operator import or_
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-from distckpt.background import Workers
-from distckpt.comm.ranks import Ranks, has, members
-from distckpt.errors import CheckpointError, CorruptCheckpointError, UnreachableError
-from distckpt.format.shard import BLOCK, SUM, checksums, parse_header, read_header
-from distckpt.restore.plan import Needs, Transfer, own_reads, plan_transfers, united
-from distckpt.run.folder import is_damage
+from distckpt.comm.bulk import BulkGather
+from distckpt.errors import CorruptCheckpointError, UnreachableError
+from distckpt.restore.chunks import ChunkReader, Fault, Sink, Sums
+from distckpt.restore.pipeline import Pipeline
+from distckpt.restore.plan import Needs, count_blocks, own_reads, united
+from distckpt.restore.ring import plan_exchange
 from distckpt.run.stored import StoredCheckpoint
-from distckpt.storage import Reader, aligned_buffer
 
-THREADS = 4
-REMOTE_THREADS = 8  # a request to an object store spends most of its time waiting
-OPEN_FILES = 64
-STOP_SECONDS = 2.0  # for reads in flight after an interruption
-Sink = Callable[[int, int, memoryview], None]  # shard, offset in its data, checked bytes
-
-
-@dataclass(frozen=True)
-class _Fault:
-    shard: int
-    place: int
-    is_damage: bool  # or else the place could not be reached
-    message: str
+if TYPE_CHECKING:
+    import torch
 
 
 @dataclass(frozen=True)
@@ -52,19 +36,21 @@ class Shards:
         self.run = stored.run
         self.group = stored.run.group
         self.manifest = stored.manifest
-        self._sums: dict[tuple[int, int], bytes] = {}
+        self._sums: Sums = {}
 
-    def read(self, needs: Sequence[Needs], sink: Sink) -> None:
-        """Gives `sink` every needed block, or raises on all ranks. Damaged copies are noted in `stored`."""
+    def read(self, needs: Sequence[Needs], sink: Sink, devices: Sequence["torch.device"] = ()) -> None:
+        """Gives `sink` every needed block, or raises on all ranks. Damaged copies are noted in `stored`.
+
+        With `devices`, the job's process group may carry the blocks that all ranks need: see `BulkGather`.
+        """
         holders, damaged = self.stored.holders, self.stored.damaged
         sources = [self._in_fastest_tier(places) for places in holders]
         untried: dict[int, list[int]] = {}
         unreached: dict[int, str] = {}
         while True:
-            with _Pass(self, sources, sink) as this:
-                this.run(needs)
-            reports = self.group.all_gather("what was read", this.report)
-            for fault in reports.distinct(_Fault):
+            chunks = self._attempt(needs, sources, sink, devices)
+            reports = self.group.all_gather("what was read", partial(_report, chunks))
+            for fault in reports.distinct(Fault):
                 if fault.is_damage:
                     damaged[fault.shard, fault.place] = fault.message
                 else:
@@ -82,197 +68,56 @@ class Shards:
                     reasons = [why for (number, _), why in sorted(damaged.items()) if number == shard]
                     raise CorruptCheckpointError("; ".join(reasons) or self.stored.describe_missing([shard]))
                 sources[shard] = left[:1]
-            needs = [{shard: united(spans) for shard, spans in this.missing.items()}]
+            needs = [{shard: united(spans) for shard, spans in chunks.missing.items()}]
 
     def _in_fastest_tier(self, places: list[int]) -> list[int]:
         fastest = min((self.run.places[place].tier for place in places), default=0)
         return [place for place in places if self.run.places[place].tier == fastest]
 
-    def open(self, shard: int, place: int, cached: bool) -> tuple[Reader, bytes]:
-        storage = self.run.folders[place].storage
-        reader = storage.open(self.stored.shard_name(shard), cached=cached)
-        try:
-            if (shard, place) not in self._sums:
-                record, path = self.manifest.shards[shard], storage.path(self.stored.shard_name(shard))
-                self._sums[shard, place] = parse_header(read_header(reader, record, path), record, path)
-        except BaseException:
-            reader.close()
-            raise
-        return reader, self._sums[shard, place]
+    def _attempt(
+        self, needs: Sequence[Needs], sources: list[list[int]], sink: Sink, devices: Sequence["torch.device"]
+    ) -> ChunkReader:
+        """Collective. Try each needed block once, in one of its shard's `sources`. The result says what went wrong."""
+        group, places = self.group, self.run.places
+        mine = [next((place for place in found if place in self.run.folders), None) for found in sources]
+        holders = [reduce(or_, (places[place].ranks for place in found), 0) for found in sources]
+        chunks = ChunkReader(self.stored, mine, self._sums, sink, cached=self._page_cache_helps(needs))
 
-
-class _Pass:
-    """One attempt at every needed block. It never stops short, since other ranks wait for what it is to send."""
-
-    def __init__(self, shards: Shards, sources: list[list[int]], sink: Sink) -> None:
-        self.shards, self.group, self.sink = shards, shards.group, sink
-        self.missing: Needs = {}
-        self._places = places = shards.run.places
-        self._mine: list[int | None] = [
-            next((place for place in found if place in shards.run.folders), None) for found in sources
-        ]
-        self._holders: list[Ranks] = [_union(places[place].ranks for place in found) for found in sources]
-        self._faults: dict[tuple[int, int], _Fault] = {}  # by (shard, place)
-        self._failure: BaseException | None = None
-        self._cached = False
-        self._blocks = 0  # in the largest transfer
-        self._open: dict[int, tuple[Reader, bytes]] = {}
-        self._given_up: set[int] = set()
-        self._locks = [threading.Lock() for _ in sources]
-        remote = any(place is not None and places[place].shared for place in set(self._mine))
-        self._threads = REMOTE_THREADS if remote else THREADS
-        self._workers = Workers("read", self._threads)
-        self._free: list[memoryview] = []
-        self._busy: deque[tuple[Future[None], memoryview]] = deque()
-        self._stopped = False
-
-    def __enter__(self) -> "_Pass":
-        return self
-
-    def __exit__(self, *exception: object) -> None:
-        self._stopped = True  # after an interruption, no thread may go on writing into the user's tensors
-        self._workers.close()
-        # Nor may one be left inside torch, which would abort the process at exit, or reading a closed descriptor.
-        self._workers.join(STOP_SECONDS)
-        for reader, _ in list(self._open.values()):
-            reader.close()
-
-    def run(self, needs: Sequence[Needs]) -> None:
         # A shard that every rank has on its own host needs no plan. Any other is read once, for all who need it.
-        near = {
-            shard
-            for shard, place in enumerate(self._mine)
-            if place is not None and not self._places[place].shared and self._holders[shard] == self.group.everyone
-        }
-        far = [{shard: spans for shard, spans in part.items() if shard not in near} for part in needs]
-        gathered = self.group.all_gather("what is needed", lambda: [_Wants(sorted(p.items())) for p in far if p])
         own: Needs = {}
-        for part in needs:
-            own |= {shard: united([*own.get(shard, ()), *spans]) for shard, spans in part.items() if shard in near}
-        # When many ranks of a host read the same bytes, the page cache serves all but the first.
-        self._cached = any(self._places[place].ranks.bit_count() > 2 for place in self.shards.run.folders)
-        sizes = [sum(stop - start for spans in part.values() for start, stop in spans) for part in needs]
-        self._cached &= 2 * sizes[0] > sum(sizes)
+        far: list[Needs] = [{} for _ in needs]
+        for part, far_part in zip(needs, far, strict=True):
+            for shard, spans in part.items():
+                place = mine[shard]
+                if not holders[shard]:
+                    chunks.missing.setdefault(shard, []).extend(spans)
+                elif place is not None and not places[place].shared and holders[shard] == group.everyone:
+                    own[shard] = united([*own.get(shard, ()), *spans])
+                else:
+                    far_part[shard] = spans
+        gathered = group.all_gather("what is needed", lambda: [_Wants(sorted(part.items())) for part in far if part])
+        wants = [(dict(each.spans), ranks) for each, ranks in gathered.with_ranks(_Wants)]
+        ring, chains = plan_exchange(wants, holders, group.rank, group.world)
+        alone = own_reads(own, group.rank)
 
-        for shard, spans in ((shard, spans) for part in far for shard, spans in part.items()):
-            if not self._holders[shard]:
-                self.missing[shard] = spans
-        wants = [
-            ({shard: spans for shard, spans in each.spans if self._holders[shard]}, ranks)
-            for each, ranks in gathered.with_ranks(_Wants)
-        ]
-        shared, alone = plan_transfers(wants, self._holders, self.group.rank), own_reads(own, self.group.rank)
-        self._blocks = max((transfer.stop - transfer.start for transfer in (*shared, *alone)), default=0)
-        self._exchange(shared)
-        for transfer in alone:
-            self._submit(partial(self._read_and_deliver, transfer), self._buffer())
-        self._drain(0)
+        for_ring = [transfer for _, transfer in ring.fetches(group.rank)] if ring else []
+        longest = max((transfer.stop - transfer.start for transfer in (*for_ring, *chains, *alone)), default=0)
+        remote = any(place is not None and places[place].shared for place in set(mine))
+        with Pipeline(group, chunks, longest, remote=remote) as pipeline:
+            if ring:
+                pipeline.pass_around_ring(ring, BulkGather(group, devices))
+            pipeline.pass_along_chains(chains)
+            pipeline.read_alone(alone)
+            pipeline.finish()
+        return chunks
 
-    def report(self) -> list[object]:
-        if self._failure:
-            raise self._failure
-        return [*self._faults.values(), *map(_Lacking, self.missing)]
-
-    def _exchange(self, transfers: list[Transfer]) -> None:
-        rank = self.group.rank
-        to_read = (transfer for transfer in transfers if transfer.reader == rank)
-        ahead: deque[tuple[Future[None], memoryview]] = deque()
-        for transfer in transfers:
-            while len(ahead) < self._threads and (upcoming := next(to_read, None)):
-                buffer = self._buffer()
-                ahead.append((self._workers.submit(partial(self._read, upcoming, buffer)), buffer))
-            if transfer.reader == rank:
-                future, buffer = ahead.popleft()
-                self.group.wait(future)
-            else:
-                buffer = self._buffer()
-            if transfer.receivers != 1 << transfer.reader:
-                self.group.broadcast(self._message(transfer, buffer), transfer.reader, members(transfer.receivers))
-            if has(transfer.receivers, rank):
-                self._submit(partial(self._deliver, transfer, checked=transfer.reader == rank), buffer)
-            else:
-                self._free.append(buffer)
-
-    def _buffer(self) -> memoryview:
-        self._drain(self._threads)
-        return self._free.pop() if self._free else aligned_buffer(self._blocks * (BLOCK + SUM) + 1)
-
-    def _submit(self, job: Callable[[memoryview], None], buffer: memoryview) -> None:
-        self._busy.append((self._workers.submit(partial(job, buffer)), buffer))
-
-    def _drain(self, leave: int) -> None:
-        while len(self._busy) > leave or (self._busy and self._busy[0][0].done()):
-            future, buffer = self._busy.popleft()
-            self.group.wait(future)
-            self._free.append(buffer)
-
-    def _size(self, transfer: Transfer) -> int:
-        return (
-            min(transfer.stop * BLOCK, self.shards.manifest.shards[transfer.shard].data_size) - transfer.start * BLOCK
-        )
-
-    def _message(self, transfer: Transfer, buffer: memoryview) -> memoryview:
-        """The data, the checksums that its blocks should have, and a byte: whether the reader found them so."""
-        return buffer[: self._size(transfer) + (transfer.stop - transfer.start) * SUM + 1]
-
-    def _read(self, transfer: Transfer, buffer: memoryview) -> None:
-        shard, size, message = transfer.shard, self._size(transfer), self._message(transfer, buffer)
-        place = self._mine[shard]
-        assert place is not None
-        path = self.shards.run.folders[place].storage.path(self.shards.stored.shard_name(shard))
-        message[size:] = bytes(len(message) - size)
-        if self._stopped or shard in self._given_up:
-            return
-        try:
-            with self._file(shard, place) as (reader, sums):
-                reader.read_into(
-                    self.shards.manifest.shards[shard].header_size + transfer.start * BLOCK, message[:size]
-                )
-            message[size:-1] = sums[transfer.start * SUM : transfer.stop * SUM]
-            message[-1] = checksums(message[:size]) == message[size:-1]
-            if not message[-1]:
-                why = f"{path} is damaged: its data does not match its checksums"
-                self._faults[shard, place] = _Fault(shard, place, True, why)
-        except (CorruptCheckpointError, OSError, EOFError) as error:
-            why = str(error) if path in str(error) else f"cannot read {path}: {error}"
-            self._faults[shard, place] = _Fault(shard, place, is_damage(error, self._places[place].shared), why)
-            self._given_up.add(shard)
-        self.group.report_progress()
-
-    def _deliver(self, transfer: Transfer, buffer: memoryview, *, checked: bool) -> None:
-        size, message = self._size(transfer), self._message(transfer, buffer)
-        data, expected = message[:size], bytes(message[size:-1])
-        found = expected if checked and message[-1] else checksums(data)
-        if message[-1] and found != expected:
-            self._failure = CheckpointError(
-                f"{self.shards.stored.shard_name(transfer.shard)} was damaged on its way from rank {transfer.reader}"
-            )
-        blocks = range(transfer.stop - transfer.start)
-        good = [i for i in blocks if found[i * SUM : (i + 1) * SUM] == expected[i * SUM : (i + 1) * SUM]]
-        for block in set(blocks).difference(good):
-            self.missing.setdefault(transfer.shard, []).append((transfer.start + block, transfer.start + block + 1))
-        try:
-            for start, stop in () if self._stopped else united((block, block + 1) for block in good):
-                self.sink(transfer.shard, (transfer.start + start) * BLOCK, data[start * BLOCK : stop * BLOCK])
-        except Exception as error:
-            self._failure = error
-
-    def _read_and_deliver(self, transfer: Transfer, buffer: memoryview) -> None:
-        self._read(transfer, buffer)
-        self._deliver(transfer, buffer, checked=True)
-
-    @contextmanager
-    def _file(self, shard: int, place: int) -> Iterator[tuple[Reader, bytes]]:
-        with self._locks[shard]:
-            opened = self._open.get(shard) or self.shards.open(shard, place, self._cached)
-            if len(self._open) < OPEN_FILES:
-                self._open[shard] = opened
-        try:
-            yield opened
-        finally:
-            if self._open.get(shard) is not opened:
-                opened[0].close()
+    def _page_cache_helps(self, needs: Sequence[Needs]) -> bool:
+        """When many ranks of a host read the same bytes, the page cache serves all but the first."""
+        crowded = any(self.run.places[place].ranks.bit_count() > 2 for place in self.run.folders)
+        return crowded and 2 * count_blocks(needs[0]) > sum(map(count_blocks, needs))
 
 
-def _union(masks: Iterable[Ranks]) -> Ranks:
-    return reduce(or_, masks, 0)
+def _report(chunks: ChunkReader) -> list[object]:
+    if chunks.failure:
+        raise chunks.failure
+    return [*chunks.faults.values(), *map(_Lacking, chunks.missing)]

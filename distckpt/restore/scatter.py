@@ -29,6 +29,10 @@ class Scatter:
         for device in self._streams:
             torch.cuda.synchronize(device)
 
+    def devices(self) -> list[torch.device]:
+        """Where blocks for all ranks may arrive, the best first. A rank with several GPUs has none that is its own."""
+        return [*(self._streams if len(self._streams) == 1 else ()), torch.device("cpu")]
+
     def needs(self) -> list[Needs]:
         """In two parts, since all ranks tend to share the first: whole tensors that were stored once, and the rest."""
         tensors, layouts = self._manifest.tensors, self._manifest.layouts

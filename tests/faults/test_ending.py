@@ -156,7 +156,7 @@ def interrupted_in_resume(_, root, size):
         return count
 
     signal.signal(signal.SIGINT, signal.default_int_handler)
-    with Job(root, size=size) as job, mock.patch("distckpt.restore.read.STOP_SECONDS", 60):
+    with Job(root, size=size) as job, mock.patch("distckpt.restore.pipeline.STOP_SECONDS", 60):
         with mock.patch.object(os, "preadv", preadv), pytest.raises(KeyboardInterrupt):
             job.resume()
         assert ended.is_set()

@@ -2,28 +2,20 @@
 
 import shutil
 from collections import Counter
-from dataclasses import replace
 
 import pytest
 
-from distckpt import CheckpointError, Keep, open_checkpoint
+from benchmarks.history import lengthen_history
+from distckpt import CheckpointError, Keep
 from distckpt.cli import run as command
-from distckpt.format.manifest import dump_manifest
-from tests.support.faults import Job, intercepted, saved, shards_of, step_path, steps_in
+from tests.support.faults import Job, intercepted, saved, step_path, steps_in
 from tests.support.ranks import run_ranks
 
 
 def make_history(directory, count):
     """Steps 1 to `count`, much faster than by saving them."""
     saved(directory, 1)
-    manifest, (shard,) = open_checkpoint(directory).manifest, shards_of(directory, 1)
-    parent = manifest.commit.id
-    for step in range(2, count + 1):
-        commit = replace(manifest.commit, id=f"{step:08x}", parent=parent, step=step, sequence=step)
-        step_path(directory, step).mkdir()
-        (step_path(directory, step) / f"{commit.id}-00000.safetensors").hardlink_to(shard)
-        (step_path(directory, step) / "manifest.json").write_bytes(dump_manifest(replace(manifest, commit=commit)))
-        parent = commit.id
+    lengthen_history(directory, count)
 
 
 def calls_of_a_steady_save(root, count, **options):

@@ -1,0 +1,113 @@
+"""All-gathers of many megabytes: by the job's own process group, or around a ring of distckpt's connections."""
+
+import time
+from collections.abc import Sequence
+from concurrent.futures import Future, wait
+from contextlib import closing
+from dataclasses import dataclass
+from functools import partial
+from typing import TYPE_CHECKING
+
+from distckpt.background import Workers, spawn
+from distckpt.comm.group import Group
+from distckpt.comm.sockets import POLL_SECONDS
+from distckpt.errors import PeerError
+
+if TYPE_CHECKING:
+    import torch
+
+_WORK_POLL_SECONDS = 0.0005
+_STOP_SECONDS = 2.0
+
+
+@dataclass(frozen=True)
+class _Usable:
+    """A kind of device whose tensors the process group can carry for one rank."""
+
+    kind: str
+
+
+class BulkGather:
+    """Fills the other ranks' slots of a buffer that has an equal slot for each. Making and calling it are collective.
+
+    It belongs to the group's thread. The job's process group carries the bytes, on the first of `devices` that serves
+    on all ranks. So name a device only while nothing else uses that group. Without one, distckpt's connections do.
+    """
+
+    def __init__(self, group: Group, devices: Sequence["torch.device"]) -> None:
+        self._group = group
+        usable = [device for device in devices if group.job and group.job.can_carry(device)]
+        offers = group.all_gather("choose a transport", lambda: [_Usable(device.type) for device in usable])
+        kinds = {offer.kind for offer, ranks in offers.with_ranks(_Usable) if ranks == group.everyone}
+        self._device = next((device for device in usable if device.type in kinds), None)
+        self._on_device: torch.Tensor | None = None
+
+    def __call__(self, buffer: memoryview) -> None:
+        if self._device is None:
+            self._by_own_connections(buffer)
+        else:
+            self._by_process_group(buffer, self._device)
+
+    def _by_own_connections(self, buffer: memoryview) -> None:
+        channel, rank, world = self._group.channel, self._group.rank, self._group.world
+        size = len(buffer) // world
+        slots = [buffer[(rank - back) % world * size :][:size] for back in range(world)]  # in the order of arrival
+        with closing(Workers("send")) as sender:
+            sends: list[Future[None]] = []
+            for back in range(world - 1):
+                sends.append(sender.submit(partial(channel.send, (rank + 1) % world, slots[back])))
+                channel.receive((rank - 1) % world, slots[back + 1])
+            with channel.broken_if_interrupted():
+                for send in sends:
+                    send.result()
+
+    def _by_process_group(self, buffer: memoryview, device: "torch.device") -> None:
+        """A collective of torch's cannot be taken back, and does not always notice that a rank has died.
+
+        So none begins until every rank is ready: whatever goes wrong between two of them leaves the job's group as it
+        was. And it runs on a thread of its own, since NCCL's first one blocks, while this thread hears of failures.
+        """
+        import torch
+
+        def prepare() -> "torch.Tensor":
+            if device.type == "cpu":
+                return torch.frombuffer(buffer, dtype=torch.uint8)
+            if self._on_device is None or len(self._on_device) != len(buffer):
+                self._on_device = torch.empty(len(buffer), dtype=torch.uint8, device=device)
+            return self._on_device
+
+        group, channel = self._group, self._group.channel
+        carrier = group.run_on_all("ready to pass blocks", prepare)
+        done = spawn(lambda: self._run_collective(torch.frombuffer(buffer, dtype=torch.uint8), carrier))
+        waiting = channel.detector.waiting(channel.name, channel.operation, (group.rank - 1) % group.world)
+        with channel.broken_if_interrupted(), waiting as check:
+            try:
+                while not wait([done], POLL_SECONDS).done:
+                    check()
+            finally:
+                wait([done], _STOP_SECONDS)  # a thread that is left inside torch would abort the process at exit
+            if error := done.exception():
+                reason = f"torch's all-gather failed on rank {group.rank} in {channel.operation}: {error}"
+                channel.detector.fail_after_news(channel.operation, reason)
+        group.report_progress()
+
+    def _run_collective(self, host: "torch.Tensor", carrier: "torch.Tensor") -> None:
+        import torch
+
+        group, job, detector = self._group, self._group.job, self._group.channel.detector
+        assert job
+        size = len(host) // group.world
+        own = slice(group.rank * size, (group.rank + 1) * size)
+        with torch.inference_mode(carrier.is_inference()), torch.cuda.device(carrier.device if carrier.is_cuda else -1):
+            if carrier.is_cuda:
+                carrier[own].copy_(host[own])
+            # Until gloo gives up on a frozen rank, the process cannot exit. The failure detector is to speak first.
+            work = job.start_all_gather(carrier, carrier[own], detector.timeout + 10)
+            while not work.is_completed():  # `wait` could not be interrupted
+                if detector.failure:
+                    job.abort()
+                    raise PeerError(detector.failure)
+                time.sleep(_WORK_POLL_SECONDS)
+            work.wait()
+            if carrier.is_cuda:
+                host.copy_(carrier)
