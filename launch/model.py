@@ -1,4 +1,4 @@
-"""A GPT-2 style language model in three sizes, and a digest of its weights."""
+"""A GPT-2 style language model in four sizes, and a digest of its weights."""
 
 import hashlib
 from collections.abc import Mapping
@@ -23,6 +23,7 @@ class Config:
 SIZES = {
     "tiny": Config(layers=2, heads=2, width=64, context=32),
     "small": Config(layers=4, heads=4, width=256, context=64),
+    "medium": Config(layers=6, heads=6, width=384, context=128),  # 10,795,008 parameters
     "gpt2": Config(layers=12, heads=12, width=768, context=1024, vocabulary=50257),  # 124,439,808 parameters
 }
 

@@ -1,1 +1,1 @@
-"""The time from a kill to the next completed step."""
+"""The time from a kill to the next completed step, and what a snapshot costs."""

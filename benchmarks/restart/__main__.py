@@ -1,146 +1,112 @@
-"""Kill a rank again and again, under `distckpt run` and under torchrun, and time the way to the next completed step.
+"""Time the way from a kill to the next completed step, under `distckpt run` and torchrun, and a snapshot's cost.
 
-python -m benchmarks.restart --kills 10 --json restart.json
+python -m benchmarks.restart --json build/restart.json
 """
 
 import argparse
 import json
 import os
-import queue
 import random
 import signal
-import socket
-import statistics
 import subprocess
 import sys
 import tempfile
-import threading
 import time
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from importlib.metadata import version
 from pathlib import Path
-from typing import NamedTuple
+from statistics import mean, median
 
-import psutil
-
-ROOT = Path(__file__).parents[2]
-RANKS = 2
-SAVE_EVERY = 10
-PATIENCE_SECONDS = 180
-LAUNCHERS = {
-    # Without its variable, torchrun's restarted ranks often fail in init_process_group.
-    "torchrun": (["-m", "torch.distributed.run"], {"TORCH_DISABLE_SHARE_RDZV_TCP_STORE": "1"}),
-    "distckpt run": (["-m", "distckpt", "run"], {}),
-}
+from benchmarks.goodput.job import LAUNCHERS, RANKS, ROOT, running_job
+from benchmarks.results_file import write_report
 
 
-class Step(NamedTuple):
-    rank: int
-    pid: int
-    number: int
-    time: float  # `time.monotonic()`, which all processes of a machine share
-
-
-class Job:
-    """The launchers of one job on this machine, and the steps that its ranks report."""
-
-    def __init__(self, log: Path) -> None:
-        self.launchers: list[psutil.Popen] = []
-        self._log = log
-        self._steps: queue.Queue[Step] = queue.Queue()
-
-    def start(self, command: list[str], environment: dict[str, str]) -> None:
-        with self._log.open("a") as log:
-            launcher = psutil.Popen(command, cwd=ROOT, env=environment, stdout=subprocess.PIPE, stderr=log, text=True)
-        self.launchers.append(launcher)
-        threading.Thread(target=self._read, args=[launcher], daemon=True).start()
-
-    def next_step(self) -> Step:
-        try:
-            return self._steps.get(timeout=PATIENCE_SECONDS)
-        except queue.Empty:
-            raise RuntimeError(f"training has stopped:\n{self._log.read_text()}") from None
-
-    def kill_all(self) -> None:
-        for launcher in self.launchers:
-            with suppress(psutil.NoSuchProcess):
-                launcher.suspend()  # or it would start new ranks meanwhile
-                for process in [*launcher.children(recursive=True), launcher]:
-                    with suppress(psutil.NoSuchProcess):
-                        process.kill()
-            launcher.wait()
-
-    def _read(self, launcher: psutil.Popen) -> None:
-        for line in launcher.stdout:
-            if line.startswith("completed "):
-                _, rank, pid, number, moment = line.split()
-                self._steps.put(Step(int(rank), int(pid), int(number), float(moment)))
-
-
-@contextmanager
-def running_job(launcher: str, args: argparse.Namespace) -> Iterator[Job]:
-    with socket.create_server(("127.0.0.1", 0)) as listener:
-        port = listener.getsockname()[1]
-    program, variables = LAUNCHERS[launcher]
-    with tempfile.TemporaryDirectory(dir=args.folder, prefix="restart-") as folder:
-        environment = {**os.environ, "OMP_NUM_THREADS": "1", "GLOO_SOCKET_IFNAME": "lo"}
-        environment.pop("TORCH_DISABLE_SHARE_RDZV_TCP_STORE", None)
-        job = Job(Path(folder, "log"))
-        try:
-            for node in range(args.nodes):
-                options = [f"--nnodes={args.nodes}", f"--nproc-per-node={RANKS // args.nodes}", "--max-restarts=1000"]
-                options += ["--rdzv-backend=c10d", f"--rdzv-endpoint=127.0.0.1:{port}", "--local-addr=127.0.0.1"]
-                options += [f"--rdzv-conf=is_host={node == 0}", f"--log-dir={folder}/logs"]
-                script = ["-m", "benchmarks.restart.train", f"{folder}/run", args.size, str(SAVE_EVERY)]
-                job.start([sys.executable, *program, *options, *script], {**environment, **variables})
-            yield job
-        finally:
-            job.kill_all()
-
-
-def measure(launcher: str, args: argparse.Namespace) -> list[float]:
-    """Seconds from each SIGKILL until a new rank has completed a step. Both launchers get the same victims."""
-    chance, seconds = random.Random(args.seed), []
-    with running_job(launcher, args) as job:
-        step = job.next_step()
+def time_restarts(launcher: str, args: argparse.Namespace) -> dict[str, list]:
+    """Both launchers run the same script, with a snapshot after every step, and get the same victims."""
+    chance, seconds, redone = random.Random(args.seed), [], []
+    with running_job(launcher, "ours", args.size, 1, args.folder, args.nodes) as job:
         for _ in range(args.kills):
-            # By then a checkpoint is durable, so each restart has one to load.
-            until, pids = step.number + 2 * SAVE_EVERY + chance.randrange(SAVE_EVERY), {}
-            while step.number < until or len(pids) < RANKS:
-                step = job.next_step()
-                pids[step.rank] = step.pid
-            killed_at = time.monotonic()
-            os.kill(pids[chance.randrange(RANKS)], signal.SIGKILL)
-            while step.pid in pids.values():
-                step = job.next_step()
-            if step.number == 1:
-                raise RuntimeError("the job started afresh instead of resuming")
-            seconds.append(step.time - killed_at)
-    return seconds
+            job.wait_for_step(job.attempts[-1][0].number + 10)
+            time.sleep(chance.uniform(0, 0.2))  # any point of a step or a snapshot
+            killed_at = job.kill(chance.randrange(RANKS))
+            first = job.wait_for_start()
+            seconds.append(first.time - killed_at)
+            redone.append(job.attempts[-2][-1].number - first.number + 1)
+    return {"seconds": seconds, "steps_redone": redone}
+
+
+def measure_snapshot(args: argparse.Namespace) -> dict:
+    with tempfile.TemporaryDirectory(dir=args.folder, prefix="distckpt-benchmark-") as name:
+        folder = Path(name).absolute()
+        command = [sys.executable, "-m", "distckpt", "run", "--standalone", "--local-addr=127.0.0.1"]
+        command += [f"--nproc-per-node={RANKS}", f"--log-dir={folder}/logs"]
+        command += ["-m", "benchmarks.restart.snapshot", folder, "tiny" if args.smoke else "full"]
+        subprocess.run(command, cwd=ROOT, env={**os.environ, "OMP_NUM_THREADS": "1"}, check=True)
+        ranks = [json.loads((folder / f"rank-{rank}.json").read_text()) for rank in range(RANKS)]
+    figures = {name: mean(rank[name] for rank in ranks) for name in ("share", "memory", "memory_with_save")}
+    for name in ("snapshot_cpu", "copy_cpu", "stall"):
+        figures[name] = list(map(mean, zip(*(rank[name] for rank in ranks), strict=True)))
+    return figures
+
+
+def judge(report: dict) -> list[dict]:
+    targets = []
+    if restarts := report.get("restarts"):
+        ratio = median(restarts["distckpt run"]["seconds"]) / median(restarts["torchrun"]["seconds"])
+        redone = max(max(figures["steps_redone"]) for figures in restarts.values())
+        targets += [("Kill to next step, against torchrun", ratio, 1 / 5), ("Most completed steps redone", redone, 1)]
+    if snapshot := report.get("snapshot"):
+        cpu = median(ours / bare for ours, bare in zip(snapshot["snapshot_cpu"], snapshot["copy_cpu"], strict=True))
+        targets += [
+            ("A snapshot's CPU time, against a bare copy", cpu, 1.7),
+            ("Memory, against the rank's share", snapshot["memory"] / snapshot["share"], 3),
+            ("The same, while a checkpoint is written", snapshot["memory_with_save"] / snapshot["share"], 3),
+        ]
+    return [{"figure": name, "value": value, "limit": limit, "met": value <= limit} for name, value, limit in targets]
+
+
+def show(report: dict) -> None:
+    if restarts := report.get("restarts"):
+        print("| From a kill to the next completed step | Median | Least | Most |\n|---|---|---|---|")
+        for launcher, figures in restarts.items():
+            print(f"| {launcher} |", *(f"{pick(figures['seconds']):.2f} s |" for pick in (median, min, max)))
+    if snapshot := report.get("snapshot"):
+        print("\n| A rank's share | A snapshot's stall | Its CPU time | A bare copy's |\n|---|---|---|---|")
+        times = (f"{median(snapshot[name]) * 1e3:.0f} ms |" for name in ("stall", "snapshot_cpu", "copy_cpu"))
+        print(f"| {snapshot['share'] / 1e6:.0f} MB |", *times)
+    print("\n| Target | Measured | At most | |\n|---|---|---|---|")
+    for target in report["targets"]:
+        verdict = "met" if target["met"] else "MISSED"
+        print(f"| {target['figure']} | {target['value']:.3g} | {target['limit']:g} | {verdict} |")
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("--kills", type=int, default=10, help="for each launcher")
-    parser.add_argument("--nodes", type=int, choices=[1, 2], default=2, help="launchers that share the two ranks")
-    parser.add_argument("--size", choices=["tiny", "small", "gpt2"], default="tiny", help="the model's size")
-    parser.add_argument("--seed", type=int, default=0, help="chooses the victims and the moments")
-    parser.add_argument("--folder", type=Path, help="where checkpoints go meanwhile; by default a temporary folder")
-    parser.add_argument("--json", type=Path, help="write the report here")
+    add = parser.add_argument
+    add("--only", choices=["restarts", "snapshot"], help="measure one of the two")
+    add("--kills", type=int, default=5, help="for each launcher")
+    add("--nodes", type=int, choices=[1, 2], default=2, help="launchers that share the two ranks")
+    add("--size", choices=["tiny", "small", "medium", "gpt2"], default="tiny", help="of the model that is killed")
+    add("--smoke", action="store_true", help="snapshots of kilobytes instead of GPT-2's state, to check the harness")
+    add("--seed", type=int, default=0, help="chooses the victims and the moments")
+    add("--folder", type=Path, help="where checkpoints go meanwhile; by default a temporary folder")
+    add("--json", type=Path, help="write the report here")
     args = parser.parse_args()
     if args.kills < 1:
         parser.error("--kills must be at least 1")
+    if args.folder and not args.folder.is_dir():
+        parser.error(f"{args.folder} is not a folder")
+    signal.signal(signal.SIGTERM, lambda *_: sys.exit(143))  # so that the job is stopped
 
-    seconds = {launcher: measure(launcher, args) for launcher in LAUNCHERS}
-    medians = {launcher: statistics.median(values) for launcher, values in seconds.items()}
-    speedup = medians["torchrun"] / medians["distckpt run"]
-    print("| From a kill to the next completed step | Median | Least | Most |\n|---|---|---|---|")
-    for launcher, values in seconds.items():
-        print(f"| {launcher} | {medians[launcher]:.2f} s | {min(values):.2f} s | {max(values):.2f} s |")
-    print(f"\ntorchrun's median is {speedup:.1f} x that of distckpt run.")
+    report = {name: getattr(args, name) for name in ("nodes", "size", "smoke", "seed")}
+    report |= {"ranks": RANKS, "cores": os.cpu_count(), "torch": version("torch")}
+    if args.only != "restarts":
+        report["snapshot"] = measure_snapshot(args)
+    if args.only != "snapshot":
+        report["restarts"] = {launcher: time_restarts(launcher, args) for launcher in LAUNCHERS}
+    report["targets"] = judge(report)
     if args.json:
-        setup = {"nodes": args.nodes, "ranks": RANKS, "size": args.size, "seed": args.seed, "cores": os.cpu_count()}
-        args.json.write_text(json.dumps({**setup, "seconds": seconds, "speedup": speedup}, indent=2) + "\n")
+        write_report(args.json, report)
+    show(report)
 
 
 if __name__ == "__main__":
