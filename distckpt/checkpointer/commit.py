@@ -6,7 +6,7 @@ from dataclasses import replace
 
 from distckpt.errors import CheckpointError
 from distckpt.format.manifest import Commit
-from distckpt.run.catalog import Catalog, abandons
+from distckpt.run.catalog import Catalog
 from distckpt.run.folder import MANIFEST, inside, step_folder
 from distckpt.run.labels import set_aside_replaced_pins
 from distckpt.run.lineage import Lineage
@@ -64,10 +64,13 @@ def commit_lock(run: Run) -> Iterator[None]:
 
 
 def _with_earlier_labels(commit: Commit, catalog: Catalog, lineage: Lineage) -> Commit:
-    """A step that is saved again keeps its pin and its metrics, unless a rollback has made it another step."""
-    earlier = catalog.latest.get((commit.run, commit.step))
-    if lineage.head and lineage.head.step == commit.step and not (earlier and earlier.id == lineage.head.id):
-        earlier = lineage.head  # it may have come from the mirror
-    if not earlier or abandons(commit, earlier) or earlier in catalog.diverged():
+    """The step that was last saved or resumed keeps its pin and its metrics when it is saved again.
+
+    A job that comes back to a step in any other way has other weights by then, of which those labels say nothing.
+    """
+    head = lineage.head
+    if not head or head.step != commit.step:
         return commit
+    # The catalog has the later labels, unless the head came from the mirror.
+    earlier = next((each for each in catalog.all_commits if each.id == head.id), head)
     return replace(commit, pinned=commit.pinned or earlier.pinned, metrics=earlier.metrics | commit.metrics)

@@ -69,10 +69,11 @@ def set_pin(run: Run, catalog: Catalog, commit: Commit, pinned: bool) -> None:
 def set_aside_if_pinned(folder: RunFolder, catalog: Catalog, old: Commit, new: Commit) -> None:
     """Call before `new` takes the place of `old`, a commit of the same step. Not collective.
 
-    Saving a step again carries its pin over. But after a rollback the step holds other weights, so the pinned ones
-    get a run folder of their own. Files that this disk lacks are on others, which do the same.
+    Saving a step again carries its pin over. But a job that comes back to a step, as after a rollback, has other
+    weights, so the pinned ones get a run folder of their own. Files that this disk lacks are on others, which do
+    the same.
     """
-    if not old.pinned or (new.pinned and not abandons(new, old)):
+    if not old.pinned or (new.pinned and new.parent == old.id):
         return
     storage, name = folder.storage, catalog.folders[old.id]
     found = folder.look(name)

@@ -44,6 +44,18 @@ def test_a_step_that_is_saved_again_keeps_its_pin_and_metrics(tmp_path):
     assert_tidy([tmp_path], [1, 2, 3])
 
 
+def test_a_job_that_comes_back_to_a_step_without_a_rollback_leaves_its_pinned_weights_and_takes_no_labels(tmp_path):
+    with Job(tmp_path) as job:
+        job.put(1)
+        job.put(2, 22, pin=True, metrics={"loss": 0})
+        job.put(3, 33, pin=True, blocking=True)
+        job.load(tmp_path, step=1)
+        job.put(2, 222)
+        job.put(3, 333, pin=True)
+    assert labels_in(tmp_path) == {1: (False, {}), 2: (False, {}), 3: (True, {})}
+    assert sorted(map(resumed, tmp_path.glob("pinned-*"))) == [22, 33]
+
+
 def roll_back_over_a_pin(rank, root):
     options = {"keep": 1, "mirror": root / "mirror", "copies": 1}
     with Job(root / str(rank), **options) as job:
