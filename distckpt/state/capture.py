@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 
+from distckpt.errors import UnsupportedValueError
 from distckpt.state import frozen, internals
 from distckpt.state.adapters import ADAPTERS, classify
 from distckpt.state.encode import CODECS, Encoder, Leaf, Node
@@ -79,12 +80,24 @@ def check_savable(live: Live) -> tuple[dict[str, Node], list[Leaf]]:
 
 
 def check_optimizer_savable(state: Mapping[str, object], optimizer: torch.optim.Optimizer) -> None:
-    """After its first step, when it has state: raise what a save would. One that is not in `state` is passed over."""
+    """After its first step, when it has state: raise what a save would, if `state` saves this optimizer."""
     live = Live(state)
-    for path, obj in (*live.of_kind("optimizer"), *live.of_kind("stateful")):
-        if obj is optimizer:
-            with live.generators_kept():
-                Walk(live).item(obj, path, 0)
+    stateful = live.of_kind("stateful")
+    holders = [(path, obj) for path, obj in (*live.of_kind("optimizer"), *stateful) if obj is optimizer]
+    with live.generators_kept():
+        # Only another object's `state_dict` shows whether it saves this optimizer. That may be slow or collective.
+        if not holders and not _is_savable(list(optimizer.state.values())):
+            holders = [(path, obj) for path, obj in stateful if live.state_if_any(obj) is not None]
+        for path, obj in holders:
+            Walk(live).item(obj, path, 0)
+
+
+def _is_savable(value: object) -> bool:
+    try:
+        Encoder().value(value, "")
+    except UnsupportedValueError:
+        return False
+    return True
 
 
 def _memory(tensor: torch.Tensor) -> tuple[int, int] | None:

@@ -39,6 +39,29 @@ def test_optimizer_state_that_cannot_be_saved_is_reported_once_at_the_first_step
             manager.save(1)
 
 
+class Container:
+    """Holds optimizers, as torchtitan's container does. With `saves=False` it only drives them, as a scheduler does."""
+
+    def __init__(self, optimizers, saves):
+        self.optimizers, self.saves = optimizers, saves
+
+    def state_dict(self):
+        return {"all": [each.state_dict() for each in self.optimizers] if self.saves else []}
+
+    def load_state_dict(self, state):
+        raise AssertionError("there is no checkpoint")
+
+
+@pytest.mark.parametrize("saves", [True, False])
+def test_an_optimizer_inside_another_object_is_reported_if_that_saves_it(tmp_path, saves):
+    model = torch.nn.Linear(2, 2)
+    container = Container([Projecting(model.parameters())], saves)
+    with warnings_logged() as logged, CheckpointManager(tmp_path, {"model": model, "inside": container}) as manager:
+        manager.resume()
+        container.optimizers[0].step()
+    assert ["first save will fail: inside/all/0/state" in each for each in logged] == [True] * saves
+
+
 @pytest.mark.parametrize(("call", "code"), [("open", errno.EROFS), ("replace", errno.ENOSYS)])
 def test_a_folder_that_cannot_be_written_is_reported_to_a_program_that_trains(tmp_path, monkeypatch, call, code):
     real = getattr(os, call)
