@@ -11,7 +11,8 @@ from typing import Literal, Protocol
 class Keep:
     """Keep the `last` few checkpoints, those whose step is a multiple of `every`, and the `best` few by `metric`.
 
-    The union is kept, along with the newest and the pinned. With none of the three rules, everything is kept.
+    The union is kept, along with the newest and the pinned. With none of the three rules, everything is kept. With
+    `best_within_last`, an older best checkpoint takes the place of one of the `last`, though never of the newest.
     """
 
     last: int | None = None
@@ -19,6 +20,7 @@ class Keep:
     best: int | None = None
     metric: str | None = None
     mode: Literal["min", "max"] | None = None
+    best_within_last: bool = False
 
     def __post_init__(self) -> None:
         for name in ("last", "every", "best"):
@@ -77,13 +79,17 @@ def kept(keep: Keep | None, checkpoints: Sequence[Saved], damaged: Collection[in
     good = [index for index in range(len(checkpoints)) if index not in damaged]
     ranked = [checkpoints[index] for index in good]
     last = good[-(keep.last or 1) :]
+    holders = best(ranked, keep.metric, keep.mode)[: keep.best] if keep.best and keep.metric and keep.mode else []
     staying = {*last, *(good[position] for position in protected(keep, ranked))}
+    if keep.best_within_last:
+        best_ones = {good[position] for position in holders}
+        displaced = [index for index in last[:-1] if index not in best_ones][: len(best_ones.difference(last))]
+        staying -= set(displaced).difference(good[position] for position in protected(keep, ranked))
     if not damaged:
         return staying
 
     # Whether a damaged one would stay depends only on the good ones that hold a place.
     oldest_of_last = last[0] if len(last) == (keep.last or 1) else -1
-    holders = best(ranked, keep.metric, keep.mode)[: keep.best] if keep.best and keep.metric and keep.mode else []
     for index in damaged:
         rivals = sorted([index, *(good[position] for position in holders)])
         if index > oldest_of_last or rivals.index(index) in protected(keep, [checkpoints[each] for each in rivals]):

@@ -78,3 +78,12 @@ def test_damage_never_costs_a_good_checkpoint_its_place():
 def test_a_rule_that_makes_no_sense_is_refused(options, error):
     with pytest.raises(error, match="Keep"):
         Keep(**options)
+
+
+@pytest.mark.parametrize(
+    ("last", "losses", "staying"),
+    [(3, [1, 2, 2, 2, 2], {0, 3, 4}), (3, [2, 2, 1, 2, 2], {2, 3, 4}), (1, [2, 1, 2, 2, 2], {1, 4})],
+)
+def test_the_best_can_count_within_the_last_but_never_displaces_the_newest(last, losses, staying):
+    keep = Keep(last=last, best=1, metric="loss", mode="min", best_within_last=True)
+    assert kept(keep, scored(*losses)) == staying
