@@ -40,6 +40,9 @@ class SamplerState:
             if generator := as_generator(current.get(path)):
                 if path in state:
                     generator.set(value)
+            elif prefix + dot in self.samplers and name == "generator" and isinstance(value, torch.Tensor):
+                # The sampler makes its generator only when it is first used.
+                vars(self.samplers[prefix + dot])[name] = torch.Generator().set_state(value)
             elif prefix + dot in self.samplers and not _equal(current.get(path), value):
                 vars(self.samplers[prefix + dot])[name] = copy.deepcopy(value)
 

@@ -6,7 +6,7 @@ import os
 import random
 import signal
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
@@ -52,6 +52,17 @@ class GlobalRandomState:
     def current() -> "GlobalRandomState":
         return GlobalRandomState(torch.get_rng_state(), np.random.get_state(legacy=False), random.getstate())
 
+    @staticmethod
+    def from_values(values: Mapping[str, Any]) -> "GlobalRandomState":
+        version, words, gauss = values["python"]
+        return GlobalRandomState(values["torch"], values["numpy"], (version, tuple(words.tolist()), gauss))
+
+    def as_values(self) -> dict[str, Any]:
+        """For a checkpoint. Python's 625 numbers go as an array, or each rank would add them to the text."""
+        version, words, gauss = self.of_python
+        of_python = version, np.array(words, dtype=np.uint32), gauss
+        return {"torch": self.of_torch, "numpy": self.of_numpy, "python": of_python}
+
     def restore(self) -> None:
         torch.set_rng_state(self.of_torch)
         np.random.set_state(self.of_numpy)
@@ -88,14 +99,20 @@ def stop_signals_held(start_method: str | None) -> Iterator[None]:
 
 
 def start_worker(worker_init_fn: Callable[[int], None] | None, worker_id: int) -> None:
+    """For a loader over `Batches`."""
+    info: Any = get_worker_info()
+    object.__setattr__(info, "dataset", info.dataset.dataset)  # user code expects its own data set there
+    start_shielded_worker(worker_init_fn, worker_id)
+
+
+def start_shielded_worker(worker_init_fn: Callable[[int], None] | None, worker_id: int) -> None:
+    """A launcher's SIGTERM would end the worker, and torch would then raise before the job has saved."""
     os.setpgrp()
     if hasattr(signal, "sigtimedwait"):
         signal.pthread_sigmask(signal.SIG_BLOCK, _STOP_SIGNALS)
         threading.Thread(target=_end_with_parent, daemon=True).start()
     else:
         signal.pthread_sigmask(signal.SIG_UNBLOCK, _STOP_SIGNALS)
-    info: Any = get_worker_info()
-    object.__setattr__(info, "dataset", info.dataset.dataset)  # user code expects its own data set there
     if worker_init_fn is not None:
         worker_init_fn(worker_id)
 

@@ -88,12 +88,12 @@ def _text_of(model: Any, path: str, view: ModuleView) -> str:
         if model not in _described or _described[model][0] != settings:
             state = {name.removeprefix(path): value for name, value in view.state.items() if name.startswith(path)}
             parameters = {name.removeprefix(path): p for name, p in view.parameters.items() if name.startswith(path)}
-            describe = _describe_peft if _has_adapters(model) else _describe_transformer
+            describe = _describe_peft if has_adapters(model) else _describe_transformer
             text = json.dumps(asdict(describe(model, state, parameters)), default=_plain, separators=(",", ":"))
             _described[model] = settings, text
         return _described[model][1]
     except Exception as error:  # A config may hold anything. That must not cost a checkpoint: `export` reports it.
-        return json.dumps(asdict(Description(_has_adapters(model), problem=f"{type(error).__name__}: {error}")))
+        return json.dumps(asdict(Description(has_adapters(model), problem=f"{type(error).__name__}: {error}")))
 
 
 def _copy_of(value: Any) -> Any:
@@ -113,7 +113,7 @@ def _plain(value: object) -> list[Any]:
     return sorted(value)  # the same on every rank
 
 
-def _has_adapters(model: Any) -> bool:
+def has_adapters(model: Any) -> bool:
     """A PeftModel, or a transformers model after its own `add_adapter`."""
     return hasattr(type(model), "get_base_model") or getattr(model, "_hf_peft_config_loaded", False)
 
