@@ -30,6 +30,8 @@ class CheckpointManager:
         state: Entry names and what to save under them, held by reference.
         keep: How many checkpoints to keep, or a `Keep`. None keeps everything.
         every: For `maybe_save`: steps or time between saves, or "auto".
+        snapshot_every: For `maybe_save`: steps between snapshots, or "auto". A snapshot is a copy of the state in host
+            memory that outlives a crash, and `resume` takes it if it is newer than the last checkpoint.
         deadline: For `maybe_save`: when the job must have saved and stopped. By default, SLURM's end time.
         copies: How many disks hold each file. By default 2 where there are several, else 1.
         mirror: A slower, safer second home, filled in the background.
@@ -49,6 +51,7 @@ class CheckpointManager:
         *,
         keep: int | Keep | None = None,
         every: int | timedelta | Literal["auto"] = timedelta(minutes=30),
+        snapshot_every: int | Literal["auto"] | None = None,
         deadline: datetime | timedelta | None = None,
         copies: int | None = None,
         mirror: Location | None = None,
@@ -61,6 +64,7 @@ class CheckpointManager:
         options = Options(
             keep=keep,
             every=every,
+            snapshot_every=snapshot_every,
             copies=copies,
             overlap=overlap,
             mirror=mirror,
@@ -83,6 +87,7 @@ class CheckpointManager:
     def resume(self, step: int | Literal["best"] | None = None, *, skip: Iterable[str] = ()) -> int:
         """Load the last commit that is whole, or the given step, and return its step: 0 if there is none.
 
+        With `snapshot_every` and no step, it takes a snapshot that a crashed job has left, if that is newer.
         `resume(step=0)` starts afresh. The entries in `skip` are left as they are.
         """
         self._restored = self._checkpointer.resume(self._state, step, skip)

@@ -2,6 +2,7 @@
 
 import logging
 import os
+import sys
 import time
 from collections.abc import Iterable, Iterator, Mapping
 from concurrent.futures import Future
@@ -12,17 +13,21 @@ from typing import TYPE_CHECKING, Any, NoReturn
 
 from distckpt.checkpointer import loading, process
 from distckpt.checkpointer.directory import open_run, take_directory
-from distckpt.checkpointer.metrics import MetricsInbox, plain_metrics
+from distckpt.checkpointer.metrics import MetricsInbox, plain_metrics, recorded_in
 from distckpt.checkpointer.mirror import Mirror, MirrorRequest
 from distckpt.checkpointer.options import Options
 from distckpt.checkpointer.pending import Committed, PendingSave
 from distckpt.checkpointer.proposal import agreed_commit, propose
+from distckpt.checkpointer.snapshots.keepers import Keepers
+from distckpt.checkpointer.snapshots.recovery import Recovered
+from distckpt.checkpointer.snapshots.snapshotter import Snapshotter
 from distckpt.checkpointer.tracked import TrackedState
 from distckpt.checkpointer.trigger import SaveTrigger
 from distckpt.checkpointer.watchdog import Probes, Watchdog
 from distckpt.checkpointer.writer import SaveTask, WriterThread
-from distckpt.comm import Cluster
+from distckpt.comm import Cluster, Gathered
 from distckpt.errors import CheckpointError, InterruptedSaveError, PeerError, Preempted
+from distckpt.format.manifest import Commit
 from distckpt.launcher.messages import report_deadline
 from distckpt.monitor.monitor import Monitor
 from distckpt.policy import RankStatus, SaveDecision
@@ -33,6 +38,7 @@ from distckpt.run.run import DIRECTORY, MIRROR, Location
 from distckpt.run.select import step_number
 from distckpt.save.memory import Buffer
 from distckpt.save.ownership import Ownership
+from distckpt.save.plan import PlannedShard
 from distckpt.save.stage import Staged, Stager
 from distckpt.save.write import Draft
 from distckpt.state.capture import CapturedState, capture
@@ -74,6 +80,7 @@ class Checkpointer:
         self._watchdog = Watchdog(cluster)
         try:
             opened = open_run(cluster, directory, state, options)
+            keepers = Keepers(opened.run, directory) if opened.options.snapshot_every else None
         except BaseException:
             cluster.close()
             raise
@@ -100,6 +107,7 @@ class Checkpointer:
         self._metrics = MetricsInbox(cluster.rank, options.ranked_by[0] if options.ranked_by else None)
         self._ownership = Ownership(self._group, cluster.global_ranks)
         self._stager = Stager(self._group, options.overlap, buffer)
+        self._snapshots = keepers and Snapshotter(cluster, opened, keepers, self._stager, monitor.stats)
         self._mirror: Mirror | None = None
         if MIRROR in run.tiers:
             self._mirror = Mirror(run.on(cluster.mirror), options.retention, opened.copies, monitor)
@@ -143,7 +151,8 @@ class Checkpointer:
         """The state, with what is remembered about it from call to call. The caller keeps it."""
         run = self._run.only(DIRECTORY)
         storage = run.storage if run.leads_place else None
-        return TrackedState(state, self._stager.buffer, storage, self._cluster.world, self._ranks_on_host)
+        buffer = None if self._snapshots else self._stager.buffer
+        return TrackedState(state, buffer, storage, self._cluster.world, self._ranks_on_host)
 
     def stats(self) -> dict[str, float]:
         """Any thread may call this, also after the end."""
@@ -152,16 +161,25 @@ class Checkpointer:
     # Loading
 
     def resume(self, state: TrackedState, step: object, skip: Iterable[str]) -> CheckpointInfo | None:
+        skip = [skip] if isinstance(skip, str) else list(skip)
         with self._call("resume()"), self._loading(state):
-            found = loading.resume(self._run, state, step, skip, self._options.ranked_by)
-            self._lineage = self._lineage.resumed(found.catalog, found.commit, found.lost)
-            self._monitor.found(found, self._lineage, wanted_newest=step is None)
+            snapshot = self._snapshots.resume(state, skip) if self._snapshots and step is None else None
+            if snapshot:
+                found, info = snapshot.checkpoints, snapshot.info
+                self._continue_snapshot(snapshot)
+            else:
+                found = loading.resume(self._run, state, step, skip, self._options.ranked_by)
+                info = self._run.info(found.catalog, found.commit) if found.commit else None
+                self._lineage = self._lineage.resumed(found.catalog, found.commit, found.lost)
+                self._monitor.found(found, self._lineage, wanted_newest=step is None)
+            if self._snapshots:
+                self._snapshots.restart(info.step if info else 0, found.catalog, snapshot)
             self._began = time.monotonic()
             self._trigger.restart_clock()
             self._writer.start_repairs(found.catalog, self._lineage, found.damaged)
             if self._mirror:
                 self._mirror.restart(self._lineage, found.damaged)
-        return self._run.info(found.catalog, found.commit) if found.commit else None
+        return info
 
     def load(
         self, state: TrackedState, source: Location, step: object, skip: Iterable[str], rename: Mapping[str, str] | None
@@ -174,6 +192,8 @@ class Checkpointer:
     def peek(self, entry: str, default: object) -> Any:
         with self._call(f"peek({entry!r})"):
             self._wait_for_disks(repairs=False)
+            if self._snapshots and (snapshot := self._snapshots.peek(entry, default)):
+                return snapshot.result
             return loading.peek(self._run, entry, default, self._options.ranked_by)
 
     def continue_without_loading(self) -> None:
@@ -181,6 +201,8 @@ class Checkpointer:
         with self._call("resume()"):
             catalog = self._run.survey()
             self._lineage = self._lineage.resumed(catalog, catalog.all_commits[-1] if catalog.all_commits else None)
+            if self._snapshots:
+                self._snapshots.restart(self._lineage.head.step if self._lineage.head else 0, catalog, None)
 
     # Saving
 
@@ -208,7 +230,12 @@ class Checkpointer:
         decision = self._decide(state, step)
         self._trigger.forget_decision()
         self._monitor.reached(step_number(step))
+        snapshot_is_due = self._snapshots and self._snapshots.count_call(state.entries, step_number(step))
         if not decision.save:
+            if self._snapshots:
+                if snapshot_is_due and self._state is State.OPEN:
+                    self._take_snapshot(self._snapshots, state, step, metrics)
+                self._snapshots.report_lag(step_number(step), self._lineage)
             return None
         if decision.stop:
             self._writer.job_is_stopping.set()
@@ -250,6 +277,9 @@ class Checkpointer:
                     self._wait_for_disks(repairs=not stopped)
                     if not stopped:  # a stop has waited for the mirror, and has reported any failure
                         self._wait_for_mirror()
+                    if self._snapshots:
+                        signals = self._trigger.signals
+                        self._snapshots.discard(is_failing=bool(sys.exc_info()[1]) or signals.would_have_ended_process)
         finally:
             self._release()
         if (signal_name := self._trigger.signals.take_unserved()) and not stopped:
@@ -324,6 +354,17 @@ class Checkpointer:
         self._cluster.forget_destroyed_training_groups()
         self._trigger.forget_decision()
         state.was_loaded()
+        if self._snapshots:
+            self._snapshots.was_loaded(state.entries)
+
+    def _continue_snapshot(self, snapshot: Recovered) -> None:
+        found = snapshot.checkpoints
+        self._lineage = self._lineage.resumed(found.catalog, found.commit, found.lost).past_snapshot(snapshot.commit)
+        for step, metrics in snapshot.note.recorded if self._cluster.rank == 0 else ():
+            self._metrics.add(step, metrics)
+        if found.commit:
+            self._monitor.stats.set(durable_step=found.commit.step)
+        self._monitor.resumed(snapshot.commit.step, self._run.storage.url, "snapshot", self._lineage)
 
     def _start_save(self, state: Mapping[str, object], step: object, metrics: object, pin: bool) -> PendingSave:
         called, queued_work = time.perf_counter(), self._stager.queued_work()
@@ -331,6 +372,53 @@ class Checkpointer:
         if isinstance(self._failure, InterruptedSaveError):
             self._failure = None  # the user has had the KeyboardInterrupt, and this save makes up for that one
         self._raise_failure()
+        snapshots = self._snapshots
+        self._writer.save_is_waiting.set()
+        try:
+            if snapshots:
+                snapshots.make_room(self._lineage, self._trained_seconds(), save_has_ended=True, for_save=True)
+            captured, commit, proposals = self._propose(state, step, metrics, pin)
+            in_slot = snapshots.arrange(self._ownership.plan, captured.leaves) if snapshots else None
+            if in_slot is None:
+                self._stager.arrange_if_new(self._ownership.plan, captured.leaves)
+        except BaseException:
+            self._writer.save_is_waiting.clear()
+            raise
+        self._metrics.check(commit.step, commit.metrics)
+
+        draft = self._draft(commit, captured, self._stager.shards if in_slot is None else in_slot)
+        self._lineage = self._lineage.attempted(commit)
+        self._in_flight = outcome = Future[Committed]()
+        self._last_save = pending = PendingSave(commit.step, outcome, self._cluster.detector)
+        recorded = self._metrics.take(proposals)
+        task = SaveTask(draft, self._lineage, recorded, called, pending.stats, outcome, in_slot is not None)
+        if snapshots and task.from_slot:
+            snapshots.take(captured, draft, self._lineage, recorded, partial(self._writer.start_save, task))
+        else:
+            self._stager.stage(captured, draft.staged, partial(self._writer.start_save, task))
+        pending.stats.stall_seconds = max(0.0, time.perf_counter() - called - queued_work.seconds())
+        self._trigger.restart_clock(pending.stats)
+        self._monitor.stalled(pending.stats.stall_seconds)
+        return pending
+
+    def _take_snapshot(self, snapshots: Snapshotter, state: TrackedState, step: object, metrics: object) -> None:
+        with self._call("maybe_save()"), process.ctrl_c_deferred():
+            called, queued_work = time.perf_counter(), self._stager.queued_work()
+            save_has_ended = not _is_running(self._in_flight)
+            if not snapshots.make_room(self._lineage, self._trained_seconds(), save_has_ended=save_has_ended):
+                return
+            if not snapshots.save_holds_slot:
+                self._await_commit()
+            state.stop_watching()
+            captured, commit, proposals = self._propose(state.entries, step, metrics, pin=False)
+            if (shards := snapshots.arrange(self._ownership.plan, captured.leaves)) is not None:
+                snapshots.take(captured, self._draft(commit, captured, shards), self._lineage, recorded_in(proposals))
+                snapshots.count_stall(max(0.0, time.perf_counter() - called - queued_work.seconds()))
+
+    def _propose(
+        self, state: Mapping[str, object], step: object, metrics: object, pin: bool
+    ) -> tuple[CapturedState, Commit, Gathered]:
+        """Capture the state, and agree on the commit and on who stages what."""
         captured: list[CapturedState] = []
 
         def messages() -> list[object]:
@@ -339,30 +427,15 @@ class Checkpointer:
             captured.append(capture(state, self._cluster.world))
             return [*proposal, *self._metrics.messages(), *self._ownership.report(captured[0])]
 
-        self._writer.save_is_waiting.set()
-        try:
-            proposals = self._group.all_gather("propose", messages)
-            commit = agreed_commit(proposals, self._lineage, self._cluster.world, self._options.ranked_by)
-            self._lock = self._lock or take_directory(self._run, self._lineage, new_run_id(self._cluster.nonce))
-            self._ownership.update(captured[0], proposals)
-            self._stager.arrange_if_new(self._ownership.plan, captured[0].leaves)
-        except BaseException:
-            self._writer.save_is_waiting.clear()
-            raise
-        self._metrics.check(commit.step, commit.metrics)
+        proposals = self._group.all_gather("propose", messages)
+        commit = agreed_commit(proposals, self._lineage, self._cluster.world, self._options.ranked_by)
+        self._lock = self._lock or take_directory(self._run, self._lineage, new_run_id(self._cluster.nonce))
+        self._ownership.update(captured[0], proposals)
         self._monitor.about_to_save(commit.step, self._lineage)
+        return captured[0], commit, proposals
 
-        staged = [Staged(shard) for shard in self._stager.shards]
-        draft = Draft(commit, captured[0].trees, self._ownership.frozen, self._ownership.plan, staged)
-        self._lineage = self._lineage.attempted(commit)
-        self._in_flight = outcome = Future[Committed]()
-        self._last_save = pending = PendingSave(commit.step, outcome, self._cluster.detector)
-        task = SaveTask(draft, self._lineage, self._metrics.take(proposals), called, pending.stats, outcome)
-        self._stager.stage(captured[0], staged, partial(self._writer.start_save, task))
-        pending.stats.stall_seconds = max(0.0, time.perf_counter() - called - queued_work.seconds())
-        self._trigger.restart_clock(pending.stats)
-        self._monitor.stalled(pending.stats.stall_seconds)
-        return pending
+    def _draft(self, commit: Commit, captured: CapturedState, shards: Iterable[PlannedShard]) -> Draft:
+        return Draft(commit, captured.trees, self._ownership.frozen, self._ownership.plan, list(map(Staged, shards)))
 
     def _decide(self, state: TrackedState, step: object) -> SaveDecision:
         with self._call("maybe_save()"):
@@ -422,6 +495,8 @@ class Checkpointer:
     def _await_writer(self, *, repairs: bool = True) -> None:
         """Wait until the writer thread is idle. Without `repairs`, it leaves those that it has not begun for later."""
         self._await_commit()
+        if self._snapshots:
+            self._snapshots.wait()
         with nullcontext() if repairs else self._writer.repairs_held_back():
             self._cluster.detector.result(self._writer.last_task, "writer", self._cluster.writer.channel.operation)
 
@@ -475,12 +550,14 @@ class Checkpointer:
             self.fail_at_exit(failure)
 
     def _release(self) -> None:
-        self._state = State.CLOSED
+        is_broken, self._state = self._state is State.BROKEN, State.CLOSED
         process.cancel_at_exit(self._finish_unattended)
         self._watchdog.close()
         self._trigger.signals.restore()
-        self._cluster.close()
         self._stager.close()
+        if self._snapshots:
+            self._snapshots.close(self._lineage, process.ending_exception(), is_broken=is_broken)
+        self._cluster.close()
         self._writer.close()
         if self._mirror:
             self._mirror.close()

@@ -1,5 +1,6 @@
 """A Checkpointer's options, and checking them before the ranks rely on them."""
 
+import sys
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from datetime import datetime, timedelta
@@ -20,6 +21,7 @@ class Options:
 
     keep: int | Keep | None = None
     every: int | timedelta | Literal["auto"] = timedelta(minutes=30)
+    snapshot_every: int | Literal["auto"] | None = None
     copies: int | None = None
     overlap: bool = False
     step_timeout: timedelta | None = None
@@ -59,9 +61,22 @@ class Options:
             self,
             keep=self.retention,
             every=Schedule(self.every).every,
+            snapshot_every=_checked_snapshot_every(self.snapshot_every),
             copies=None if self.copies is None else positive_int("copies", self.copies),
             overlap=bool(self.overlap),
         )
+
+
+def _checked_snapshot_every(value: int | Literal["auto"] | None) -> int | Literal["auto"] | None:
+    if value is None:
+        return None
+    if sys.platform != "linux":
+        raise ValueError("snapshot_every needs Linux")
+    if isinstance(value, str):
+        if value != "auto":
+            raise ValueError(f"snapshot_every must be a number of steps or 'auto', not {value!r}")
+        return value
+    return positive_int("snapshot_every, unless it is 'auto',", value)
 
 
 def _check_timeout(name: str, value: object) -> None:

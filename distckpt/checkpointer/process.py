@@ -5,6 +5,7 @@ It also holds the private names of CPython that distckpt relies on. The tests of
 
 import atexit
 import concurrent.futures.thread as executors  # its exit hook must be older than ours, and so run after ours
+import dis
 import gc
 import os
 import signal
@@ -12,6 +13,7 @@ import socket
 import sys
 import threading
 import time
+import traceback
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future, wait
 from contextlib import contextmanager, suppress
@@ -77,6 +79,39 @@ def clear_exit_failure(directory: str) -> None:
 
 def is_ending_with_exception() -> bool:
     return hasattr(sys, "last_value")
+
+
+def ending_exception() -> BaseException | None:
+    """The exception that is on its way through this thread, or else the one that has ended the script."""
+    return sys.exc_info()[1] or getattr(sys, "last_value", None)
+
+
+class Script:
+    """The main module's code, which is running now."""
+
+    def __init__(self) -> None:
+        innermost = sys._current_frames().get(threading.main_thread().ident or 0)
+        frames = (frame for frame, _ in traceback.walk_stack(innermost)) if innermost else ()
+        self._frame = next((each for each in frames if _is_main_module(each)), None)
+        self._pid = os.getpid()
+
+    def when_finished(self, callback: Callable[[], None]) -> None:
+        """Call it at exit if the script has run to its last line.
+
+        No exit hook learns the status of a `sys.exit`, with which many programs end after they have caught an error.
+        """
+
+        def call_if_finished() -> None:
+            frame = self._frame
+            instruction = dis.opname[frame.f_code.co_code[frame.f_lasti]] if frame else ""
+            if instruction.startswith("RETURN_") and os.getpid() == self._pid:
+                callback()
+
+        atexit.register(call_if_finished)
+
+
+def _is_main_module(frame: FrameType) -> bool:
+    return frame.f_code.co_name == "<module>" and frame.f_globals.get("__name__") == "__main__"
 
 
 def is_handling_exception(thread: int) -> bool:

@@ -6,7 +6,7 @@ import time
 from collections import deque
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from functools import partial
 
@@ -27,6 +27,7 @@ from distckpt.run.lineage import Lineage
 from distckpt.run.replicate import Goal, needs_replication, replicate
 from distckpt.run.retention import History, expired
 from distckpt.run.run import DIRECTORY, Run
+from distckpt.run.snapshots import drop_outdated
 from distckpt.run.stored import Damage, StoredCheckpoint
 from distckpt.save.write import Draft, ShardWriter
 
@@ -41,6 +42,7 @@ class SaveTask:
     called: float  # a `time.perf_counter()`
     stats: SaveStats
     outcome: "Future[Committed]"  # set at the commit, before the work that follows it
+    from_slot: bool  # the job takes snapshots
 
 
 class WriterThread:
@@ -72,6 +74,7 @@ class WriterThread:
         self._thread = Workers("writer")
         self._shards = ShardWriter(run, copies, monitor.writing)
         self._history = History()
+        self._has_committed = False
         self._garbage_is_left = False  # its collection has yielded to a save
         self._unrecorded: MetricsByStep = {}  # from all ranks, and not yet on disk
         self._to_repair: deque[tuple[Commit, Damage]] = deque()
@@ -129,6 +132,10 @@ class WriterThread:
             return
         self._succeed(task, commit, began)
 
+        if not self._has_committed and run.led_disks:
+            with suppress(OSError):  # they are never resumed, and the next job tries again
+                drop_outdated(run.storage, with_tokens=not task.from_slot)
+        self._has_committed = True
         lineage = task.lineage.committed(commit)
         changed = frozenset(map(step_folder, [step, *self._unrecorded]))
         self._maintain(lineage, lambda: run.completed(run.survey_folders(before.names | changed)))

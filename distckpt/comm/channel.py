@@ -35,6 +35,10 @@ class Channel:
         self._links = links
         self._broken: str | None = None
 
+    def sibling(self, name: str) -> "Channel":
+        """A channel like this one, for another thread."""
+        return Channel(name, self._links, self.detector, in_background=self.in_background, times_out=self._times_out)
+
     def send_message(self, peer: int, message: bytes) -> None:
         self.send(peer, frame(message))
 

@@ -20,6 +20,7 @@ from torch.distributed.launcher import api as torchrun_api
 
 from distckpt.launcher import internals, messages
 from distckpt.launcher.forking import ForkServer
+from distckpt.launcher.keeping import finish_own_keeper
 from distckpt.launcher.rendezvous import Rendezvous, StaticRendezvous
 
 log = logging.getLogger("distckpt")
@@ -59,6 +60,8 @@ def _finish() -> None:
 
     Whatever must be done before a container or a SLURM step ends with the launcher is waited for here.
     """
+    for failure in finish_own_keeper() if sys.platform == "linux" else ():
+        log.error("The last snapshot is lost: %s", failure)
     sys.stdout.flush()
 
 

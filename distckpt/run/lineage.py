@@ -50,6 +50,10 @@ class Lineage:
             return replace(lineage, restarts=newest.restarts + 1, trained_seconds=newest.trained_seconds)
         return lineage
 
+    def past_snapshot(self, snapshot: Commit) -> "Lineage":
+        """After `resumed` from the commit that a snapshot continues, which knows of more restarts and training."""
+        return replace(self, run=snapshot.run, restarts=snapshot.restarts + 1, trained_seconds=snapshot.trained_seconds)
+
     def attempted(self, commit: Commit) -> "Lineage":
         """Never reuse this id or sequence number, even if the save fails: a manifest with them may be on one disk."""
         return replace(self, highest=commit.sequence, known=self.known | {commit.id})

@@ -113,7 +113,7 @@ def find(run: Run, step: Step, ranked_by: Ranking | None, use: Callable[[StoredC
     if run.tiers == {DIRECTORY}:
         return _first_usable(run, step, ranked_by, use)
     try:
-        run.group.run_on_all("reach the mirror", lambda: _reach_other_tiers(run))
+        run.group.run_on_all("reach the mirror", lambda: reach_other_tiers(run))
         return _first_usable(run, step, ranked_by, use)
     except UnreachableError as error:
         try:
@@ -126,7 +126,7 @@ def find(run: Run, step: Step, ranked_by: Ranking | None, use: Callable[[StoredC
         return found
 
 
-def _reach_other_tiers(run: Run) -> None:
+def reach_other_tiers(run: Run) -> None:
     """Gives up before the other ranks would take this one for frozen."""
     if run.group.rank != 0:
         return

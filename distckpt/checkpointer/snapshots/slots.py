@@ -1,0 +1,245 @@
+"""One rank's slots: memfds that it writes snapshots into, and that its keeper holds too."""
+
+import ctypes
+import mmap
+import os
+import threading
+from collections.abc import Collection, Mapping, Sequence
+from contextlib import suppress
+
+import torch
+
+from distckpt.format import slot as slot_format
+from distckpt.format.slot import Extent, read_contents
+from distckpt.launcher import keeping
+from distckpt.launcher.keeping import ProcessId
+from distckpt.save import cuda
+from distckpt.save.memory import Region
+from distckpt.storage import Storage
+from distckpt.storage.memory import shared_buffer
+
+OWN, RECEIVED = "own", "received"  # what a slot is for: this rank's state, or the shards that lag behind it
+Wanted = dict[str, tuple[int, int]]  # by purpose: how many slots, and the bytes of each
+
+
+class Slot:
+    """One thread at a time writes a snapshot into it: `begin`, fill the regions, then `add` and `publish` files.
+
+    Another thread may close it meanwhile. Writing then raises OSError.
+    """
+
+    def __init__(self, purpose: str, descriptor: int | None = None) -> None:
+        self.purpose = purpose
+        self.descriptor = os.memfd_create("distckpt-slot") if descriptor is None else descriptor
+        contents = read_contents(self.descriptor)
+        self.snapshot = contents.note.id if contents else None
+        self._memory = memoryview(b"")
+        self._locked_for: torch.device | None = None
+        self._files: dict[str, Extent] = {}
+        self._end = 0
+        self._is_trimmed = False  # of what a larger snapshot has left
+        self._writing = threading.Lock()  # so that nothing is written to a descriptor that has become another file's
+
+    @property
+    def nbytes(self) -> int:
+        """Of memory, where the file's size may include holes."""
+        return os.fstat(self.descriptor).st_blocks * 512
+
+    def reserve(self, nbytes: int, device: torch.device | None) -> None:
+        """Raises OSError now for memory whose lack would be a SIGBUS later. The contents stay."""
+        os.posix_fallocate(self.descriptor, 0, nbytes)
+        if nbytes != len(self._memory):
+            self._unmap()
+            self._memory, self._is_trimmed = shared_buffer(self.descriptor, nbytes), False
+            if device and cuda.page_lock(self._address, nbytes, device):
+                self._locked_for = device
+
+    def clear(self) -> None:
+        with self._writing:
+            slot_format.clear(self.descriptor)
+        self.snapshot = None
+
+    def begin(self, snapshot: str, extents: Sequence[Extent]) -> list[Region]:
+        """Give up the snapshot that it holds. Returns memory for the shards, which must have been reserved."""
+        self.clear()
+        if not self._is_trimmed:
+            self._free_from(len(self._memory))
+        self.snapshot, self._files, self._end, self._is_trimmed = snapshot, {}, len(self._memory), True
+        return [Region(self._memory[offset : offset + size]) for offset, size in extents]
+
+    def add(self, files: Mapping[str, Extent | bytes | memoryview]) -> None:
+        """Each file is a region that has been filled, or small enough to be appended."""
+        for name, file in files.items():
+            if isinstance(file, Extent):
+                self._files[name] = file
+            else:
+                with self._writing:
+                    self._files[name] = slot_format.append(self.descriptor, self._end, file)
+                self._end += len(file)
+
+    def publish(self) -> None:
+        """From here on, the files that have been added survive this process."""
+        with self._writing:
+            self._end += slot_format.publish(self.descriptor, self._end, self._files).size
+
+    def close(self, *, free: bool) -> None:
+        """With `free` the memory goes even though forked children, such as a DataLoader's workers, have the memfd."""
+        self._unmap()
+        if free:
+            self._free_from(0)
+        with self._writing:
+            os.close(self.descriptor)
+            self.descriptor = -1
+
+    @property
+    def _address(self) -> int:
+        return ctypes.addressof(ctypes.c_char.from_buffer(self._memory))
+
+    def _unmap(self) -> None:
+        if self._locked_for:
+            cuda.page_unlock(self._address, self._locked_for)
+        self._memory, self._locked_for = memoryview(b""), None
+
+    def _free_from(self, offset: int) -> None:
+        """By a hole: a shorter file would be a SIGBUS for an abandoned writer that still reads it."""
+        offset += -offset % mmap.PAGESIZE
+        with self._writing:
+            if (size := os.fstat(self.descriptor).st_size) > offset:
+                with mmap.mmap(self.descriptor, size) as pages:
+                    pages.madvise(mmap.MADV_REMOVE, offset)
+
+
+class KeeperLink:
+    """One manager's dealings with its keeper. For the caller's thread; nothing here is collective."""
+
+    def __init__(self, owner: ProcessId, holder: str, storage: Storage, location: str, timeout: float) -> None:
+        """`owner` is the process whose life the keeper shares, and `location` how the keeper can open `storage`."""
+        self.name = keeping.keeper_name(owner)
+        self.folder = storage.identity()
+        self._owner = owner
+        self._holder = holder
+        self._location = location
+        self._timeout = timeout
+        self._process: ProcessId | None = None
+
+    @property
+    def has_died(self) -> bool:
+        return self._process is not None and not self._process.is_running()
+
+    def fetch(self) -> list[tuple[int, Slot]]:
+        """The slots that earlier ranks have left, each with the rank that had it. The caller closes them."""
+        try:
+            found, _ = keeping.request(self.name, self._timeout, "fetch", folder=self.folder)
+        except ConnectionError:
+            return []
+        return [(rank, Slot(purpose, descriptor)) for (rank, purpose), descriptor in found]
+
+    def hold(self, rank: int, slots: Collection[Slot]) -> None:
+        """Have the keeper hold these, and no others of this manager's. Starts a keeper if none runs."""
+        _, process = keeping.request_or_start(
+            self._owner,
+            self._timeout,
+            "hold",
+            [slot.descriptor for slot in slots],
+            holder=self._holder,
+            process=ProcessId.of(os.getpid()),
+            folder=self.folder,
+            location=self._location,
+            labels=[(rank, slot.purpose) for slot in slots],
+        )
+        self._process = ProcessId(*process)
+
+    def let_go(self, *, finished: bool) -> None:
+        self._tell("let_go", holder=self._holder, finished=finished)
+
+    def free(self) -> None:
+        """Have it drop this run folder's slots, of managers that have let go or died."""
+        self._tell("free", folder=self.folder)
+
+    def write(self) -> None:
+        self._tell("write", folder=self.folder)
+
+    def _tell(self, kind: str, **fields: object) -> None:
+        with suppress(ConnectionError, TimeoutError, PermissionError):  # no keeper of ours is listening
+            keeping.request(self.name, self._timeout, kind, (), **fields)
+
+
+class Slots:
+    """The slots of one rank. It belongs to the caller's thread, and nothing in it is collective."""
+
+    def __init__(self, keeper: KeeperLink, rank: int) -> None:
+        self._keeper = keeper
+        self._rank = rank
+        self._slots: list[Slot] = []
+        self._own_bytes = 0
+        self._device: torch.device | None = None
+
+    def adopt(self, slots: Collection[Slot], retained: Collection[str]) -> None:
+        """Use slots that have survived, which saves their memory and their page faults."""
+        self._slots += slots
+        for slot in slots:
+            if slot.snapshot not in retained:
+                slot.clear()
+
+    def clear(self) -> None:
+        for slot in self._slots:
+            slot.clear()
+
+    def lacking_bytes(self, wanted: Wanted, retained: Collection[str]) -> int:
+        """What `reserve` would allocate."""
+        needed = sum(self._count(purpose, count, retained) * size for purpose, (count, size) in wanted.items())
+        return max(0, needed - sum(slot.nbytes for slot in self._slots if slot.purpose in wanted))
+
+    def reserve(self, wanted: Wanted, retained: Collection[str], device: torch.device | None) -> None:
+        """For each purpose, have this many slots of this size, and no more. Raises OSError if memory is short."""
+        self._own_bytes, self._device = wanted[OWN][1], device
+        try:
+            for purpose in (OWN, RECEIVED):
+                count, size = wanted.get(purpose, (0, 0))
+                count = self._count(purpose, count, retained)
+                slots = sorted(self._of(purpose), key=lambda slot: slot.snapshot not in retained)
+                for slot in slots[count:]:
+                    self._slots.remove(slot)
+                    slot.close(free=True)
+                self._slots += [Slot(purpose) for _ in range(count - len(slots))]
+                for slot in self._of(purpose) if size else ():
+                    slot.reserve(size, device if purpose == OWN else None)
+        finally:
+            self._keeper.hold(self._rank, self._slots)
+
+    def add_one(self) -> bool:
+        """One more slot for this rank's state, if the kernel gives the memory."""
+        slot = Slot(OWN)
+        try:
+            slot.reserve(self._own_bytes, self._device)
+            self._keeper.hold(self._rank, [*self._slots, slot])
+        except OSError:
+            slot.close(free=True)
+            return False
+        self._slots.append(slot)
+        return True
+
+    def free_slot(self, purpose: str, retained: Collection[str]) -> Slot | None:
+        return next((slot for slot in self._of(purpose) if slot.snapshot not in retained), None)
+
+    def replace_dead_keeper(self) -> None:
+        if self._keeper.has_died:
+            with suppress(OSError):  # the next snapshot tries again
+                self._keeper.hold(self._rank, self._slots)
+
+    def close(self, *, free: bool) -> None:
+        """Without `free` the keeper goes on holding them."""
+        slots, self._slots = self._slots, []
+        for slot in slots:
+            slot.close(free=free)
+        self._keeper.let_go(finished=False)
+        if free:
+            self._keeper.free()
+
+    def _of(self, purpose: str) -> list[Slot]:
+        return [slot for slot in self._slots if slot.purpose == purpose]
+
+    def _count(self, purpose: str, count: int, retained: Collection[str]) -> int:
+        """At least one is free. After a restart with fewer ranks, one rank may have several slots of one snapshot."""
+        held = [slot.snapshot for slot in self._of(purpose) if slot.snapshot in retained]
+        return max(count, len(set(held)) + bool(count)) + len(held) - len(set(held))
