@@ -34,16 +34,20 @@ on_each_node() {
         --nnodes "$SLURM_JOB_NUM_NODES" --nproc-per-node auto --max-restarts 3 --deadline-status 75 "${@:2}"
 }
 
+# In a job array, one task's SLURM_JOB_ID is also the array's, which SLURM's commands take to mean all of its tasks.
+job=$SLURM_JOB_ID
+[[ -z ${SLURM_ARRAY_JOB_ID:-} ]] || job=${SLURM_ARRAY_JOB_ID}_$SLURM_ARRAY_TASK_ID
+
 # Ten minutes before the limit, send the launchers SIGTERM: they pass that on to the ranks, and do not restart them.
 out_of_time=0
-trap 'out_of_time=1; scancel --signal=TERM "$SLURM_JOB_ID"' USR1
+trap 'out_of_time=1; scancel --signal=TERM "$job"' USR1
 # On preemption SLURM signals the launchers itself. This shell only has to outlive the save.
 trap : TERM
 
 # Seconds that the launcher leaves the ranks for their last save. With a torch that lacks --shutdown-timeout it is 30.
 export TORCH_ELASTIC_SHUTDOWN_TIMEOUT=480
 # distckpt's default deadline, by which a large state stops sooner than at the signal. SLURM sets it from 23.02 on.
-export SLURM_JOB_END_TIME=${SLURM_JOB_END_TIME:-$(field job "$SLURM_JOB_ID" EndTime)}
+export SLURM_JOB_END_TIME=${SLURM_JOB_END_TIME:-$(field job "$job" EndTime)}
 
 # The rendezvous is on this script's node: SLURM requeues the job when it loses any node.
 # From SLURM 22.05 to 23.02, srun does not inherit --cpus-per-task, and would put all ranks of a node on one core.
@@ -58,10 +62,10 @@ wait "$step" || status=$?
 ((status != 0)) || exit 0
 
 # A job that is no longer running was cancelled, or SLURM is requeueing it already.
-[[ $(field job "$SLURM_JOB_ID" JobState) =~ ^(RUNNING)?$ ]] || exit "$status"
+[[ $(field job "$job" JobState) =~ ^(RUNNING)?$ ]] || exit "$status"
 # Requeue after the signal, after a stop for the deadline, and after a preemption: before 24.05, SLURM itself does not
 # requeue a job that ends within its GraceTime.
-if ((out_of_time || status == 75)) || [[ $(field job "$SLURM_JOB_ID" PreemptTime) =~ ^[0-9]+$ ]]; then
-    scontrol requeue "$SLURM_JOB_ID"
+if ((out_of_time || status == 75)) || [[ $(field job "$job" PreemptTime) =~ ^[0-9]+$ ]]; then
+    scontrol requeue "$job"
 fi
 exit "$status"

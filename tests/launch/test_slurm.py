@@ -100,6 +100,20 @@ def test_a_deadline_that_comes_before_the_signal_requeues_the_job_with_no_restar
     assert job.output.count("resumed step") == 1
 
 
+def test_one_task_of_an_array_is_stopped_and_requeued_without_the_others(slurm, tmp_path):
+    """The last task's job id is the array's own, which SLURM's commands take to mean every task."""
+    options = ["--parsable", f"--chdir={tmp_path}", "--output=%a.out", "--gpus-per-node=0", "--cpus-per-task=4"]
+    script = ["--nproc-per-node=1", "--no-python", "sh", "-c", 'touch "started-$SLURM_ARRAY_TASK_ID"; exec sleep 600']
+    array = slurm.run("sbatch", *options, "--nodes=1", "--array=1-2", SBATCH, *script)
+    wait_until(lambda: len(list(tmp_path.glob("started-*"))) == 2, slurm.logs)
+    slurm.run("scontrol", "update", "PartitionName=normal", "State=DOWN")
+    assert slurm.show_job(f"{array}_2")["JobId"] == array
+    slurm.run("scancel", "--batch", "--signal=USR1", f"{array}_2")
+    wait_until(lambda: slurm.show_job(f"{array}_2")["JobState"] in ENDED, slurm.logs)
+    tasks = [slurm.show_job(f"{array}_{task}") for task in (1, 2)]
+    assert [(task["JobState"], task["Restarts"]) for task in tasks] == [("RUNNING", "0"), ("PENDING", "1")]
+
+
 def test_a_job_that_keeps_failing_is_not_requeued(slurm, tmp_path):
     job = SubmittedJob(slurm, tmp_path, "--max-restarts=0", "--no-python", "sh", "-c", 'echo "$0"; exit 75', "a; $b")
     job.wait_for(r"a; \$b\n")
