@@ -8,9 +8,10 @@ from distckpt.errors import InvalidArgumentError
 def parse_size(size: int | str, what: str = "size") -> int:
     """`what` names it in the error."""
     match = re.fullmatch(r"(\d{1,20}(?:\.\d+)?) *(?:([KMGT])(I?))?B?", str(size).strip().upper())
-    if not match or not float(match[1]):
+    nbytes = int(float(match[1]) * (1024 if match[3] else 1000) ** " KMGT".index(match[2] or " ")) if match else 0
+    if not nbytes:
         raise InvalidArgumentError(f"{size!r} is not a {what}: give a number of bytes, or one like 500MB or 2GiB")
-    return int(float(match[1]) * (1024 if match[3] else 1000) ** " KMGT".index(match[2] or " "))
+    return nbytes
 
 
 def format_size(nbytes: float) -> str:

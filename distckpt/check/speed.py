@@ -21,7 +21,7 @@ from distckpt.storage import ALIGNMENT, aligned_buffer
 
 _BLOCK_BYTES = 8 << 20
 _FIRST_FILE_BYTES = 1 << 20
-_ENOUGH_SECONDS = 0.4
+_LEAST_SECONDS, _ENOUGH_SECONDS = 0.4, 1.5  # of the round that counts
 
 
 @dataclass(frozen=True)
@@ -68,10 +68,11 @@ def measure_speed(group: Group, scratch: Scratch, most_bytes: int) -> list[Findi
     slowest = partial(_slowest, group, scratch)
     try:
         commit_seconds = slowest("write", [partial(scratch.storage.write, scratch.name("manifest"), [b"{}"])])
+        write_seconds = commit_seconds
         while True:
             slowest("delete", [scratch.empty])
-            write_seconds = slowest("write", [partial(write, name, size) for name in names])
-            if write_seconds >= _ENOUGH_SECONDS or size == largest:
+            before, write_seconds = write_seconds, slowest("write", [partial(write, name, size) for name in names])
+            if size == largest or shows_bandwidth(write_seconds, before):
                 break
             size = min(4 * size, largest)
         expected = {length: checksum(block[:length]) for length in (len(block), size % len(block))}
@@ -86,6 +87,11 @@ def measure_speed(group: Group, scratch: Scratch, most_bytes: int) -> list[Findi
         _rate("read", total, read_seconds),
         Finding("latency", OK, commit, values={"commit_seconds": commit_seconds}),
     ]
+
+
+def shows_bandwidth(seconds: float, before: float) -> bool:
+    """Whether a round will do. One that took hardly longer than the smaller one before it has timed the latency."""
+    return seconds >= _ENOUGH_SECONDS or (seconds >= _LEAST_SECONDS and seconds >= 3 * before)
 
 
 def _slowest(group: Group, scratch: Scratch, name: str, jobs: list[Callable[[], None]]) -> float:

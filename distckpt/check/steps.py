@@ -1,5 +1,6 @@
 """The steps of a check, in their order."""
 
+from collections import Counter
 from collections.abc import Callable
 from contextlib import ExitStack
 from dataclasses import dataclass
@@ -76,6 +77,7 @@ class _Home:
     run: Run
     scratch: Scratch
     catalog: Catalog
+    rooms: dict[int, disks.Room]  # by disk
 
 
 class _Check:
@@ -115,7 +117,12 @@ class _Check:
         newest = [home.catalog.commits[-1] for home in homes.values() if home.catalog.commits]
         if report.size is None and newest:
             report.size = max(newest, key=lambda commit: commit.order).nbytes
+        taken: Counter[str] = Counter()
+        for home in homes.values():
+            if report.size:
+                taken += disks.bytes_by_filesystem(home.run, home.rooms, report.size)
         for self._subject, home in homes.items():
+            self._add(*disks.check_space(home.run, home.rooms, home.catalog, taken))
             self._measure(home)
 
         self._subject = "memory"
@@ -158,7 +165,10 @@ class _Check:
         self._add(*try_locks(run, scratch))
         self._add(*(self._check_shared(run) if is_mirror else self._describe_disks(run)))
         self._add(_check_checkpoints(catalog, directory.catalog if directory else None), *self._look_for_job(run))
-        return _Home(run, scratch, catalog)
+        rooms = disks.free_space(run)
+        if directory:
+            self._add(*disks.check_apart(directory.rooms, rooms))
+        return _Home(run, scratch, catalog, rooms)
 
     def _describe_disks(self, run: Run) -> list[Finding]:
         self._report.disks = disks.describe_disks(run, self._hosts)
@@ -185,14 +195,13 @@ class _Check:
 
     def _measure(self, home: _Home) -> None:
         run, size, world = home.run, self._report.size, self._group.world
-        free = disks.free_space(run)
-        self._add(*disks.check_space(run, free, home.catalog, size))
         limits = [MOST_BYTES_PER_HOST // max(len(host.ranks) for host in self._hosts)]
         if size is not None:
             limits.append(max(size // world, _LEAST_BYTES_PER_RANK))
-        for disk, nbytes in free.items():
-            ranks = sum(place.ranks.bit_count() for place in run.places if place.disk == disk)
-            limits.append(int(_MOST_OF_FREE_SPACE * nbytes / ranks))
+        for room in home.rooms.values():
+            sharing = [disk for disk, other in home.rooms.items() if other.filesystem == room.filesystem]
+            ranks = sum(place.ranks.bit_count() for place in run.places if place.disk in sharing)
+            limits.append(int(_MOST_OF_FREE_SPACE * room.nbytes / ranks))
         self._add(*measure_speed(self._group, home.scratch, min(limits)))
 
 

@@ -12,8 +12,9 @@ import time
 import pytest
 
 from distckpt import CheckpointError
-from distckpt.check import hosts
+from distckpt.check import disks, hosts, speed
 from distckpt.storage.direct import DiskFile
+from distckpt.storage.local import LocalStorage
 from distckpt.storage.s3 import S3Storage
 from tests.support.faults import Job, assert_tidy, saved, shards_of
 
@@ -61,9 +62,8 @@ def refusing(number):
 def test_a_new_folder_is_measured_and_nothing_is_left(cli, tmp_path):
     report = cli.json("check", tmp_path / "a/b/run", "--mirror", tmp_path / "a/mirror", "--size", "2MiB")
     assert not list(tmp_path.iterdir())
-    assert report["size"] == 2 << 20 and not problems(report).keys() - {
-        (s, "direct I/O") for s in ("directory", "mirror")
-    }
+    assert report["size"] == 2 << 20
+    assert [key for key in problems(report) if key[1] != "direct I/O"] == [("mirror", "placement")]
     tried = {each["name"] for each in report["findings"] if each["subject"] == "directory"}
     assert tried >= {"write", "fsync", "rename", "lock", "direct I/O", "read", "delete", "space"}
     disk, cost = values(report, "directory"), values(report, "cost")
@@ -169,6 +169,27 @@ def test_room_for_one_checkpoint_is_enough_only_beside_another(cli, run, tmp_pat
     assert "Free 5.0 MB" in out and "measured on 749.6 kB" in out  # a twentieth of what is free
 
 
+def test_a_mirror_on_the_directorys_filesystem_needs_room_there_too(cli, tmp_path, monkeypatch):
+    monkeypatch.setattr(shutil, "disk_usage", lambda path: shutil._ntuple_diskusage(10**9, 0, 35 * 10**6))
+    arguments = "check", tmp_path / "run", "--size", "10MB"
+    assert "room for 3 checkpoint(s) of 10.0 MB, so set `keep` to 2 or less" in cli(*arguments).out
+    assert "Free 5.0 MB" in cli(*arguments, "--mirror", tmp_path / "mirror", status=1).out
+
+
+def test_a_tmpfs_holds_no_more_than_the_memory_that_the_job_may_use(cli, tmp_path, monkeypatch):
+    monkeypatch.setattr(LocalStorage, "filesystem", "tmpfs")
+    monkeypatch.setattr(disks, "available_memory", lambda: 15 * 10**6)
+    assert problems(cli.json("check", tmp_path, "--size", "10MB", status=1))["directory", "space"] == "failed"
+
+
+@pytest.mark.parametrize(("latency", "rate"), [(0.001, 2e9), (0.001, 5e6), (0.15, 500e6), (0.4, 500e6)])
+def test_a_far_buckets_latency_does_not_pass_for_its_speed(latency, rate):
+    nbytes, before = 3 << 20, latency
+    while not speed.shows_bandwidth(seconds := latency + nbytes / rate, before):
+        nbytes, before = 4 * nbytes, seconds
+    assert nbytes / seconds > 0.7 * rate and seconds < 3
+
+
 def test_storage_that_hangs_ends_the_check(cli, tmp_path, monkeypatch):
     monkeypatch.setattr(os, "listdir", lambda path: time.sleep(5))
     report = cli.json("check", tmp_path, "--timeout", 1, status=1)
@@ -188,8 +209,9 @@ def test_ctrl_c_in_mid_write_leaves_nothing(cli, tmp_path, monkeypatch):
     assert not list(tmp_path.iterdir())
 
 
-def test_a_bad_size_is_a_wrong_command_line(cli, tmp_path):
-    assert "500MB" in cli.error("check", tmp_path, "--size", "large", status=2)
+@pytest.mark.parametrize("size", ["large", "0.5"])
+def test_a_bad_size_is_a_wrong_command_line(cli, tmp_path, size):
+    assert "500MB" in cli.error("check", tmp_path, "--size", size, status=2)
 
 
 def test_a_shell_in_a_jobs_pod_checks_alone(cli, tmp_path, monkeypatch):
