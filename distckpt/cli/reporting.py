@@ -21,7 +21,6 @@ Plot = Annotated[
 _PLOT_SUFFIXES = (".png", ".svg", ".pdf")
 _SOURCES = {"mirror": " (mirror)", "snapshot": " (snapshot)", "other": " (loaded)"}
 _ENDINGS = {attempts.PEER_LOST: "lost a rank", attempts.RESUMED_AGAIN: "resumed again", attempts.UNKNOWN: "?"}
-_REASON_WIDTH = 60
 _TITLE_WIDTH = 90
 
 
@@ -40,7 +39,8 @@ def report(folders: Folders, plot: Plot = None, json: Json = False) -> None:
         return display.emit(summary)
     columns = [">attempt", "began", ">ran", ">ranks", "steps", "ended", ">redone", ">down"]
     display.table(columns, map(_attempt_row, summary["attempts"]))
-    for line in _totals(summary):
+    reasons = [f"Attempt {each['number']}: {each['reason']}" for each in summary["attempts"] if each["reason"]]
+    for line in [*reasons, *([""] if reasons else []), *_totals(summary)]:
         display.say(line)
     if summary["alternatives"]:
         display.say("")
@@ -62,9 +62,6 @@ def _save_plot(history: History, title: str, file: Path) -> None:
 
 def _attempt_row(attempt: dict[str, Any]) -> tuple[object, ...]:
     first = "?" if attempt["from_step"] is None else attempt["from_step"]
-    ending = _ENDINGS.get(attempt["ending"], attempt["ending"])
-    if reason := attempt["reason"]:
-        ending += f": {reason if len(reason) <= _REASON_WIDTH else reason[: _REASON_WIDTH - 3] + '...'}"
     has_restart = attempt["down_seconds"] is not None
     redone = "?" if attempt["steps_redone"] is None else attempt["steps_redone"]
     return (
@@ -73,7 +70,7 @@ def _attempt_row(attempt: dict[str, Any]) -> tuple[object, ...]:
         _duration(attempt["seconds"]),
         attempt["world_size"],
         f"{first}{_SOURCES.get(attempt['source'], '')} to {attempt['last_step']}",
-        ending,
+        _ENDINGS.get(attempt["ending"], attempt["ending"]),
         redone if has_restart else "",
         _duration(attempt["down_seconds"]) if has_restart else "",
     )
@@ -117,7 +114,7 @@ def _totals(summary: dict[str, Any]) -> list[str]:
             "Some attempts have left no record, and the sums leave them out. Their rows come from the checkpoints that "
             'remain: "down" is then the time from the last one until the restart, with the work that was lost.'
         )
-    if any(each["recorded"] and not each["counts_steps"] and each["ending"] in CRASHES for each in summary["attempts"]):
+    if any(each["ending"] in CRASHES and not each["counts_steps"] for each in summary["attempts"]):
         lines.append('Without maybe_save only the saved steps are known, so the work that was lost counts as "down".')
     return lines
 

@@ -18,12 +18,12 @@ from distckpt.progress import Meter, progress_if_slow
 from distckpt.run.catalog import Catalog
 from distckpt.run.folder import step_folder
 from distckpt.run.lineage import Lineage
-from distckpt.run.run import DIRECTORY, Run
+from distckpt.run.run import DIRECTORY, MIRROR, Run
 from distckpt.run.select import Found
 
 Tier = Literal["directory", "mirror", "snapshot", "other"]  # where a resume found the state; "other" is for `load`
-LAST_WRITE_SECONDS = 2.0  # the longest that the record holds up a close
-HURRIED_SECONDS = 0.2
+# The longest that the record's last write holds up the end. After a failure, a restart is waiting.
+CLOSE_SECONDS, FAILURE_SECONDS, HURRIED_SECONDS = 10.0, 2.0, 0.2
 
 
 class Monitor:
@@ -32,7 +32,8 @@ class Monitor:
     Nothing here is collective. Any thread may call `emit`, `peer_lost` and `close_in_a_hurry`, and use `stats` and the
     meters. The other methods are for the caller's thread.
 
-    A program that only reads must write nothing, so an attempt's record begins at its first completed step.
+    A program that only reads must write nothing, so an attempt's record begins at its first completed step. Nor does
+    it go to a mirror until that is known to hold this run.
     """
 
     def __init__(
@@ -51,7 +52,8 @@ class Monitor:
         self._saving_thread: int | None = None
 
         self._job = job
-        self._storages = [run.folders[disk].storage for disk in run.led_disks] if job else []
+        self._storages = [run.folders[disk].storage for disk in run.only(DIRECTORY).led_disks] if job else []
+        self._unproven_mirrors = [run.folders[disk].storage for disk in run.only(MIRROR).led_disks] if job else []
         self._began = time.time()
         self._attempts = 0
         self._next_attempt: Attempt | None = None  # after a resume, until a step is completed
@@ -66,6 +68,8 @@ class Monitor:
                 return
             event = Event(kind, step, time.time(), details)
             self.stats.take_in(event)
+            if kind == "mirrored":
+                self._mirror_is_ours()
             if self._recorder:
                 self._recorder.take_in(event)
             if self._callback:
@@ -92,6 +96,11 @@ class Monitor:
     def found(self, found: Found[None], lineage: Lineage, *, wanted_newest: bool) -> None:
         """The outcome of a resume from the run's checkpoints."""
         catalog, commit = found.catalog, found.commit
+        self._may_write |= "" not in catalog.names  # which is a step folder
+        own = (each for each in catalog.commits if each.run == lineage.run)
+        if any(self._run.places[place].tier == MIRROR for each in own for place in catalog.manifest_holders(each)):
+            with self._lock:
+                self._mirror_is_ours()
         if not commit:
             seconds = self._loaded(0, "start", lineage)
             self.emit("started", 0, directory=self._run.storage.url, seconds=seconds, restarts=lineage.restarts)
@@ -103,6 +112,7 @@ class Monitor:
         self.resumed(commit.step, self._run.info(catalog, commit).path, "directory" if on_disks else "mirror", lineage)
 
     def resumed(self, step: int, source: str, tier: Tier, lineage: Lineage) -> None:
+        self._may_write |= tier == "snapshot"
         seconds = self._loaded(step, tier, lineage)
         self.emit("resumed", step, source=source, tier=tier, seconds=seconds, restarts=lineage.restarts)
 
@@ -149,7 +159,8 @@ class Monitor:
         with self._lock:
             self._closed = True
         if self._recorder:
-            self._recorder.close(*ending_after(self._error or sys.exc_info()[1]), LAST_WRITE_SECONDS)
+            ending, reason = ending_after(self._error or sys.exc_info()[1])
+            self._recorder.close(ending, reason, FAILURE_SECONDS if ending == attempts.ERROR else CLOSE_SECONDS)
         if self._callback:
             self._callback.close()
 
@@ -170,7 +181,6 @@ class Monitor:
             return seconds  # such as a teacher's weights, whose step is not this run's
         self._step = step
         self._next_attempt = self._attempt_from(Point(time.time(), step), source, seconds, lineage)
-        self._may_write |= lineage.resumed_at is not None
         return seconds
 
     def _attempt_from(self, start: Point, source: str, resume_seconds: float, lineage: Lineage) -> Attempt:
@@ -200,11 +210,20 @@ class Monitor:
     def _begin_record(self, attempt: Attempt, first: Point) -> None:
         if attempt.source == "other" and first.step < attempt.start.step:  # a fine-tuning, which counts from 0 again
             attempt = replace(attempt, start=Point(attempt.start.time, 0))
-        if self._recorder:
-            self._recorder.close(attempts.RESUMED_AGAIN, "", 0)
         self._next_attempt = None
         self._attempts += 1
-        self._recorder = Recorder(replace(attempt, counts_steps=self._counts_steps), first, self.stats, self._storages)
+        attempt = replace(attempt, counts_steps=self._counts_steps)
+        with self._lock:
+            if self._recorder:
+                self._recorder.close(attempts.RESUMED_AGAIN, "", 0)
+            self._recorder = Recorder(attempt, first, self.stats, self._storages)
+
+    def _mirror_is_ours(self) -> None:
+        """With the lock held."""
+        while self._unproven_mirrors:
+            self._storages.append(mirror := self._unproven_mirrors.pop())
+            if self._recorder:
+                self._recorder.also_write_to(mirror)
 
 
 def _unreadable_after(catalog: Catalog, step: int) -> list[str]:

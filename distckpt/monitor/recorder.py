@@ -74,6 +74,9 @@ class Recorder:
         self._lock = threading.Lock()
         self._files = [_RecordFile(storage, self._current) for storage in storages]
 
+    def also_write_to(self, storage: Storage) -> None:
+        self._files = [*self._files, _RecordFile(storage, self._current)]
+
     def reached(self, position: Point, counts_steps: bool) -> None:
         self._position, self._counts_steps = position, counts_steps
         self._mark_changed()

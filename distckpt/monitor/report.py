@@ -27,7 +27,8 @@ def summarize(history: History) -> dict[str, Any]:
     totals, restarts, last = history.totals(), history.restarts(), history.attempts[-1]
     recorded = [attempt for attempt in history.attempts if attempt.process]
     measured = [restart for restart in restarts if restart.steps_redone is not None]
-    knows_failures = bool(measured or history.earlier or not totals.restarts)
+    knows_steps = bool(measured or history.earlier or not totals.restarts)
+    knows_failures = knows_steps and bool(recorded)
     first_is_known = bool(history.earlier) or history.attempts[0].restarts == 0
     complete = first_is_known and len(recorded) == len(history.attempts) and len(measured) == len(restarts)
     first_number = totals.restarts - sum(restart.count for restart in restarts) + 1
@@ -43,7 +44,7 @@ def summarize(history: History) -> dict[str, Any]:
         "complete": complete,
         "restarts": totals.restarts,
         "restarts_from_snapshots": totals.restarts_from_snapshots,
-        "steps_redone": totals.steps_redone if knows_failures else None,
+        "steps_redone": totals.steps_redone if knows_steps else None,
         "redone_seconds": totals.redone_seconds if knows_failures else None,
         "down_seconds": totals.down_seconds if knows_failures else None,
         "lost_to_failures_seconds": totals.redone_seconds + totals.down_seconds if knows_failures else None,

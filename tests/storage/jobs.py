@@ -9,6 +9,7 @@ from safetensors.torch import load
 from distckpt import PerRank
 from distckpt.storage import remote
 
+RECORDS = ".distckpt-attempts"
 MEGABYTE = 1 << 20
 
 
@@ -38,6 +39,10 @@ def be_impatient(set_attribute=setattr):
 
 def committed(names):
     return sorted(int(name[5:13]) for name in map(str, names) if name.endswith("/manifest.json"))
+
+
+def folders_of(names):
+    return {name.partition("/")[0] for name in names}
 
 
 def local_steps(folder):

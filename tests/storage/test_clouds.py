@@ -12,7 +12,7 @@ import pytest
 
 from distckpt import CheckpointError, CheckpointManager, list_checkpoints, open_checkpoint
 from distckpt.storage import buckets, open_storage
-from tests.storage.jobs import MEGABYTE, Job, be_impatient
+from tests.storage.jobs import MEGABYTE, RECORDS, Job, be_impatient
 
 pytestmark = pytest.mark.slow
 
@@ -25,7 +25,7 @@ def store(request):
 TRAINING = """
 import sys, threading
 from distckpt import CheckpointManager
-from tests.storage.jobs import Job
+from tests.storage.jobs import RECORDS, Job
 
 def train():
     threading.main_thread().join()  # The store's library is first imported after the main script has ended.
@@ -59,7 +59,7 @@ def test_a_job_that_is_killed_in_mid_upload_resumes(store, pytestconfig):
         assert manager.resume() == 2 and job.is_at(2)
         manager.save(job.advance(3))
     assert [info.step for info in list_checkpoints(url)] == [3]
-    assert list(open_storage(url).list()) == ["step-00000003"]
+    assert set(open_storage(url).list()) == {"step-00000003", RECORDS}
     open_checkpoint(url).verify()
 
 

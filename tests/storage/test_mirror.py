@@ -8,7 +8,7 @@ import time
 import pytest
 
 from distckpt import CheckpointError, CheckpointManager, Keep, list_checkpoints
-from tests.storage.jobs import MEGABYTE, Job, be_impatient, check_objects, committed, local_steps
+from tests.storage.jobs import MEGABYTE, RECORDS, Job, be_impatient, check_objects, committed, folders_of, local_steps
 from tests.support.ranks import run_ranks
 
 
@@ -52,7 +52,8 @@ def test_each_file_goes_up_once_and_comes_down_only_if_no_disk_has_it(tmp_path, 
     run_ranks(2, train, tmp_path / "old", s3_url, [1, 2], 10)
     assert 20 < s3_link.uploaded / MEGABYTE < 21
     local = {str(path.relative_to(tmp_path / "old/0")) for path in tmp_path.glob("old/0/step-*/*")}
-    assert set(s3_server.keys(s3_url)) == local and committed(local) == [1, 2]
+    (record,) = tmp_path.glob(f"old/0/{RECORDS}/*")
+    assert set(s3_server.keys(s3_url)) == {*local, f"{RECORDS}/{record.name}"} and committed(local) == [1, 2]
     check_objects(s3_server, s3_url)
 
     s3_link.uploaded = s3_link.downloaded = 0
@@ -107,7 +108,7 @@ def test_retention_spares_files_during_their_upload_and_then_prunes_both_homes(t
             manager.save(job.advance(step), blocking=True)
         assert uploading and all(path.exists() for path in uploading)
         s3_link.open.set()
-    assert {name[:13] for name in s3_server.keys(s3_url)} == {"step-00000004"}
+    assert folders_of(s3_server.keys(s3_url)) == {"step-00000004", RECORDS}
     assert [path.name for path in tmp_path.glob("step-*")] == ["step-00000004"]
     assert train(0, tmp_path / "new", s3_url, [], 9) == 4
 
@@ -226,7 +227,7 @@ def test_a_harmed_checkpoint_is_reported_and_never_uploaded(tmp_path, s3_server,
             manager.wait()
         assert committed(s3_server.keys(s3_url)) == []
         manager.save(job.advance(2))
-    assert {name[:13] for name in s3_server.keys(s3_url)} == {"step-00000002"}
+    assert folders_of(s3_server.keys(s3_url)) == {"step-00000002", RECORDS}
 
 
 def test_another_runs_mirror_is_left_alone(tmp_path, s3_server, s3_url):

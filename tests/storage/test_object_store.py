@@ -11,7 +11,7 @@ import pytest
 from distckpt import CheckpointError, CheckpointManager, list_checkpoints, open_checkpoint
 from distckpt.run.requests import post
 from distckpt.storage import open_storage
-from tests.storage.jobs import MEGABYTE, Job, be_impatient, check_objects, committed, values
+from tests.storage.jobs import MEGABYTE, RECORDS, Job, be_impatient, check_objects, committed, folders_of, values
 from tests.support.ranks import run_ranks
 from tests.support.s3 import Gateway, Link
 
@@ -30,7 +30,7 @@ def test_ranks_save_prune_and_resume_moving_each_byte_once(s3_server, s3_link, s
     assert run_ranks(3, train, s3_url, [1, 2], 30, 1) == [0] * 3
     assert 60 < s3_link.uploaded / MEGABYTE < 62
     names = s3_server.keys(s3_url)
-    assert committed(names) == [2] and all(name.startswith("step-00000002/") for name in names)
+    assert committed(names) == [2] and folders_of(names) == {"step-00000002", RECORDS}
     check_objects(s3_server, s3_url)
     s3_link.downloaded = 0
     assert run_ranks(3, train, s3_url, [], 30) == [2] * 3
@@ -41,7 +41,7 @@ def test_ranks_save_prune_and_resume_moving_each_byte_once(s3_server, s3_link, s
 
 def test_the_manifest_goes_last(s3_link, s3_url):
     requests = []
-    s3_link.on_upload = lambda data: requests.extend(re.findall(rb"^(?:PUT|POST) \S*/([^/ ?]+)[ ?]", data))
+    s3_link.on_upload = lambda data: requests.extend(re.findall(rb"^(?:PUT|POST) \S*/step-\d+/([^/ ?]+)[ ?]", data))
     train(0, s3_url, [1], megabytes=9)
     assert len(requests) > 3 and requests.index(b"manifest.json") == len(requests) - 1
 
@@ -79,7 +79,7 @@ def test_a_lasting_outage_fails_that_save_alone(s3_server, s3_link, s3_url, monk
         assert committed(s3_server.keys(s3_url)) == [1]
         s3_link.on_upload, s3_link.down = lambda data: None, False
         manager.save(job.advance(3))
-    assert {name[:13] for name in s3_server.keys(s3_url)} == {"step-00000001", "step-00000003"}
+    assert folders_of(s3_server.keys(s3_url)) == {"step-00000001", "step-00000003", RECORDS}
     assert train(0, s3_url, [], 10) == 3
 
 
@@ -102,12 +102,12 @@ def test_a_run_is_found_behind_a_thousand_other_keys(s3_server, s3_url):
         list(pool.map(lambda n: client.put_object(Bucket="test", Key=f"{prefix}/log-{n}", Body=b""), range(1005)))
     assert train(0, s3_url, [1, 2], keep=1) == 0
     assert train(0, s3_url, []) == 2
-    assert len(open_storage(s3_url).list()) == 1006
+    assert set(open_storage(s3_url).list()) == {*(f"log-{n}" for n in range(1005)), "step-00000002", RECORDS}
 
 
 ENDS_AT_ONCE = """
 import sys, distckpt
-from tests.storage.jobs import Job
+from tests.storage.jobs import RECORDS, folders_of, Job
 job = Job(megabytes=20)
 first = distckpt.CheckpointManager(sys.argv[1], job.state)
 second = distckpt.CheckpointManager(sys.argv[2], job.state, mirror=sys.argv[3])
@@ -121,7 +121,7 @@ def test_a_script_may_end_right_after_save(tmp_path, s3_server, s3_link, s3_url,
     mirror = s3_server.new_url()
     command = [sys.executable, "-c", ENDS_AT_ONCE, s3_url, tmp_path, mirror]
     done = subprocess.run(command, capture_output=True, text=True, cwd=pytestconfig.rootpath)
-    assert (done.returncode, done.stderr) == (0, "")
+    assert done.returncode == 0 and re.fullmatch(r"(distckpt: Saved step 7: [^\n]*\n){2}", done.stderr), done.stderr
     assert train(0, s3_url, [], 20) == train(0, mirror, [], 20) == 7
 
 
@@ -157,4 +157,4 @@ def test_a_request_reaches_a_job_through_the_store(s3_server, s3_url):
             tick.wait(0.05)
     assert stopped.value.code == 0
     names = s3_server.keys(s3_url)
-    assert committed(names) == [step] and all(name.startswith("step-") for name in names)
+    assert committed(names) == [step] and folders_of(names) == {f"step-{step:08d}", RECORDS}
