@@ -12,6 +12,7 @@ from distckpt.errors import CheckpointError, CheckpointNotFoundError
 from distckpt.format.manifest import Commit
 from distckpt.run import verify as library
 from distckpt.run.catalog import Catalog
+from distckpt.run.folder import shard_name
 from distckpt.run.run import Run
 from distckpt.run.stored import StoredCheckpoint
 
@@ -96,7 +97,16 @@ def _repair(view: View, commit: Commit, before: _Outcome, findings: library.Find
     if commit.id not in catalog.folders:
         return _Outcome("removed meanwhile", before.nbytes, {}, [])
     after, _ = _check(view.run, catalog, commit, finite)
-    after.repaired = [file for file in before.problems if file not in after.problems]
+    added = sorted(_shard_files(view.run, catalog, commit) - _shard_files(view.run, view.catalog, commit))
+    after.repaired = [file for file in dict.fromkeys([*before.problems, *added]) if file not in after.problems]
     if after.status == "ok":
         after.status = "repaired"
     return after
+
+
+def _shard_files(run: Run, catalog: Catalog, commit: Commit) -> set[str]:
+    return {
+        run.folders[place].storage.path(shard_name(catalog.folders[commit.id], commit.id, number))
+        for number, places in enumerate(catalog.holders(commit, any_size=True))
+        for place in places
+    }

@@ -104,3 +104,16 @@ def test_a_save_goes_before_the_repairs_that_have_not_begun(tmp_path):
     assert run_ranks(2, save_during_repairs, tmp_path)[1] == [4, 5, 3, 2, 1]
     for step in range(1, 6):
         open_checkpoint(tmp_path / "1", step).verify()
+
+
+def test_verify_names_a_copy_that_it_has_put_back(tmp_path, capsys):
+    run, mirror = tmp_path / "run", tmp_path / "mirror"
+    saved(run, 1, mirror=mirror)
+    (lost,) = shards_of(mirror, 1)
+    contents = lost.read_bytes()
+    lost.unlink()
+    assert command(["verify", str(mirror)]) == 1
+    capsys.readouterr()
+    assert command(["verify", "--repair", "--json", str(run), str(mirror)]) == 0
+    assert json.loads(capsys.readouterr().out)["repaired"] == [str(lost)]
+    assert lost.read_bytes() == contents
