@@ -15,6 +15,7 @@ from distckpt.state.live import Live
 from distckpt.state.mentions import MAX_DEPTH, too_deep
 from distckpt.state.nodes import OBJECT_TAGS
 from distckpt.state.subclasses import is_wrapper
+from distckpt.state.tables import TableCache
 from distckpt.state.tensors import is_dtensor
 
 _SYNCHRONISED, _STEPPED = 1, 2
@@ -33,11 +34,12 @@ class CapturedState:
     watched: list[torch.Tensor]  # the DTensors among those, which count their own changes
 
 
-def capture(state: Mapping[str, object], world: int) -> CapturedState:
+def capture(state: Mapping[str, object], world: int, tables: TableCache | None = None) -> CapturedState:
+    """`tables` is kept from one save to the next. It saves time, and changes nothing else."""
     live = Live(state)
     for _, obj in live.of_kind("stateful"):  # in one order on all ranks, since a `state_dict` may be collective
         live.state_of(obj)
-    walk = Walk(live)
+    walk = Walk(live, tables=tables)
     trees = {name: walk.item(obj, name, 0) for name, obj in live.entries.items()}
 
     synchronised = _synchronised_parameters(live, world)
@@ -126,11 +128,18 @@ class Walk(Encoder):
     optimizers, so its trees for those are not the ones that are saved.
     """
 
-    def __init__(self, live: Live, *, dry_run: bool = False) -> None:
+    def __init__(self, live: Live, *, dry_run: bool = False, tables: TableCache | None = None) -> None:
         super().__init__()
         self.live = live
         self.dry_run = dry_run
         self.frozen: list[frozen.Share] = []
+        self._tables = tables
+        if tables:
+            tables.begin_walk()
+
+    def table(self, values: Mapping[str, Any], path: str) -> Node:
+        """The state of a module or an optimizer, which is mostly the same many tensors at each save."""
+        return self._tables.encode(self, values, path) if self._tables else self.items(values, path, 0, self.value)
 
     def item(self, obj: Any, path: str, depth: int) -> Node:
         kind, obj = classify(obj)

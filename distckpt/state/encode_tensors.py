@@ -53,13 +53,26 @@ class TensorEncoder(ABC):
     def raw(self, data: bytes, path: str) -> Node:
         return self.tensor(torch.from_numpy(np.frombuffer(bytearray(data), np.uint8)), path)
 
+    def has_met(self, places: set[object], names: set[str]) -> bool:
+        """Whether a leaf so far lies at one of these places, or has one of these names."""
+        return not (self._tied.keys().isdisjoint(places) and self._names.isdisjoint(names))
+
+    def ties(self) -> list[object]:
+        """For each leaf, the key by which a tensor that is tied to it finds it."""
+        return list(self._tied)
+
+    def add_leaves(self, leaves: list[Leaf], ties: list[object], names: set[str]) -> None:
+        """As if their tensors had been encoded."""
+        self.leaves += leaves
+        self._tied.update(zip(ties, leaves, strict=True))
+        self._names |= names
+
     def _leaf(self, local: torch.Tensor, shape: torch.Size, sharding: Sharding | None, path: str) -> str:
         if local.is_conj() or local.is_neg():
             local = local.resolve_conj().resolve_neg()
-        # An empty shard has no address, yet its rank must see the same ties as the others.
         if not (address := local.data_ptr()) and local.nbytes and (local.is_cpu or local.is_cuda):
             raise UnsupportedValueError(f"the memory of {path} has been freed, so it has no values to save")
-        where: Any = address or (local.untyped_storage(), local.storage_offset())
+        where: Any = address or empty_place(local)
         if where in self._tied:  # rare, and only then is the rest worth looking at
             where = (where, _view_of(local, shape))
             first = self._tied[where[0]]
@@ -151,6 +164,14 @@ class TensorEncoder(ABC):
         else:
             raise UnsupportedValueError(f"{path} has the dtype {tensor.dtype}, which distckpt does not know")
         return [tag, *[self.value(field, f"{path}/{index}") for index, field in enumerate(fields)]]
+
+
+def empty_place(local: torch.Tensor) -> tuple[int, int]:
+    """An empty shard has no address, yet its rank must see the same ties as the others.
+
+    Torch gives one object for a storage, for as long as any tensor has that storage.
+    """
+    return id(local.untyped_storage()), local.storage_offset()
 
 
 def _view_of(local: torch.Tensor, shape: tuple[int, ...]) -> object:

@@ -84,6 +84,8 @@ def children_of(module: nn.Module) -> list[tuple[str, nn.Module]]:
 
 def non_persistent_buffers(module: nn.Module) -> list[tuple[str, torch.Tensor]]:
     """The module's own buffers that `state_dict` leaves out."""
+    if not module._non_persistent_buffers_set:
+        return []
     buffers = ((name, module._buffers.get(name)) for name in sorted(module._non_persistent_buffers_set))
     return [(name, buffer) for name, buffer in buffers if buffer is not None]
 

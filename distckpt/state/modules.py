@@ -2,7 +2,7 @@
 
 from collections import OrderedDict
 from collections.abc import Mapping
-from functools import cached_property
+from functools import cached_property, lru_cache
 from typing import Any
 
 from torch import nn
@@ -24,7 +24,6 @@ class ModuleView:
         self._walk(self.module, "", "", "")
         if internals.is_fsdp1_parameter(next(self.module.parameters(), None)):  # given without its wrapper
             raise UnsupportedValueError(internals.FSDP1_REFUSAL)
-        self._key_of_clean = {clean: key for key, clean in self._clean_of_key.items()}
 
         raw = self.module.state_dict()
         self._keys = dict(zip(_renamed(raw, self._clean_of_key), raw, strict=True))
@@ -79,7 +78,7 @@ class ModuleView:
         """Load through the module's own `load_state_dict`. Returns the missing names and the unexpected ones."""
         scales = {name: state[name] for name in self.scales if name in state}
         state = {name: value for name, value in state.items() if name not in scales}
-        guesses = _renamed(state, self._key_of_clean)
+        guesses = _renamed(state, {clean: key for key, clean in self._clean_of_key.items()})
         raw: Any = OrderedDict(
             (self._keys.get(name, key), state[name]) for name, key in zip(state, guesses, strict=True)
         )
@@ -119,6 +118,12 @@ class ModuleView:
 
 def _renamed(names: Any, paths: Mapping[str, str]) -> list[str]:
     """Each name with its longest known path replaced."""
+    return list(_rename_all(tuple(names), tuple(paths), tuple(paths.values())))
+
+
+@lru_cache(maxsize=32)  # each save asks for the same again
+def _rename_all(names: tuple[str, ...], old_paths: tuple[str, ...], new_paths: tuple[str, ...]) -> list[str]:
+    paths = dict(zip(old_paths, new_paths, strict=True))
     result = []
     for name in names:
         cut = name.rfind(".") + 1

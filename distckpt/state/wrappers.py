@@ -1,6 +1,7 @@
 """Objects that only wrap what is to be saved."""
 
 from dataclasses import dataclass, field
+from functools import lru_cache
 from typing import Any
 
 from torch import nn
@@ -53,6 +54,7 @@ def register_wrapper(cls: type, attribute: str) -> None:
     if not isinstance(cls, type) or not isinstance(attribute, str):
         raise TypeError(f"register_wrapper takes a class and the name of an attribute, not {cls!r} and {attribute!r}")
     _registered[cls] = attribute
+    _wrapped_attribute_of.cache_clear()
 
 
 def registered_attributes() -> set[str]:
@@ -61,7 +63,11 @@ def registered_attributes() -> set[str]:
 
 def wrapped_attribute(obj: object) -> str | None:
     """The attribute that `obj` wraps. Found by type, so a child that is merely named `module` keeps its name."""
-    cls = type(obj)
+    return _wrapped_attribute_of(type(obj))
+
+
+@lru_cache(maxsize=1024)  # each save asks for every submodule
+def _wrapped_attribute_of(cls: type) -> str | None:
     for base, name in zip(cls.__mro__, lineage(cls), strict=True):
         if attribute := _registered.get(base) or WRAPPERS.get(name):
             return attribute

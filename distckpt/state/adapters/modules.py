@@ -41,7 +41,7 @@ class ModuleAdapter(Adapter):
             walk.frozen += frozen.measured_shares(obj.frozen, {name: f"{path}/{name}" for name in left_out})
             state = {name: value for name, value in state.items() if name not in left_out}
         fields = {
-            "state": walk.items(state, path, 0, walk.value),
+            "state": walk.table(state, path),
             "metadata": {name: _details(walk, details, f"{path}/{name}") for name, details in metadata.items()},
             "ddp": {prefix: ["list", *sorted(ddp.parameters_to_ignore)] for prefix, ddp in view.ddp.items()},
         }

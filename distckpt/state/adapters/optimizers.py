@@ -55,7 +55,7 @@ def encode_optimizer(walk: Walk, view: OptimizerView, path: str) -> Node:
             for position, (key, (group, parameter)) in enumerate(view.parameters.items())
             if key in owned
         },
-        "state": walk.value(with_own_parts(view.inner, state), path),
+        "state": walk.table(with_own_parts(view.inner, state), path),
         "other_state": walk.value(other_state, path),
         "frozen": {key: True for key, (_, parameter) in owned.items() if not parameter.requires_grad},
         "initial": dict(zip(labels, settings.moved_settings(view), strict=True)),
