@@ -48,6 +48,10 @@ trap : TERM
 export TORCH_ELASTIC_SHUTDOWN_TIMEOUT=480
 # distckpt's default deadline, by which a large state stops sooner than at the signal. SLURM sets it from 23.02 on.
 export SLURM_JOB_END_TIME=${SLURM_JOB_END_TIME:-$(field job "$job" EndTime)}
+# A short job would get the signal as it starts, and be requeued for ever. It relies on the deadline alone.
+if [[ $SLURM_JOB_END_TIME =~ ^[0-9]+$ ]] && ((SLURM_JOB_END_TIME - $(date +%s) <= 20 * 60)); then
+    trap : USR1
+fi
 
 # The rendezvous is on this script's node: SLURM requeues the job when it loses any node.
 # From SLURM 22.05 to 23.02, srun does not inherit --cpus-per-task, and would put all ranks of a node on one core.

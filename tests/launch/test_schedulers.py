@@ -3,6 +3,7 @@
 import os
 import signal
 import subprocess
+import time
 from pathlib import Path
 
 import pytest
@@ -34,6 +35,14 @@ def test_slurms_warning_of_the_time_limit_requeues_after_the_save(tmp_path):
         assert job.stdout.readline() == "training\n"
         job.send_signal(signal.SIGUSR1)
         assert job.stdout.read() == "saved\nrequeue 7\n"
+
+
+def test_a_job_that_is_too_short_for_the_warning_ignores_it(tmp_path):
+    with sbatch(tmp_path, job=f"JobState=RUNNING EndTime={int(time.time()) + 600}") as job:
+        assert job.stdout.readline() == "training\n"
+        job.send_signal(signal.SIGUSR1)
+        os.kill(int((tmp_path / "step").read_text()), signal.SIGTERM)
+        assert job.stdout.read() == "saved\n"
 
 
 @pytest.mark.parametrize("status", [0, 3])
