@@ -70,7 +70,8 @@ def choose(interfaces: dict[str, str], world: int) -> Choice:
     for_nccl = []
     if pattern := os.environ.get(NCCL):
         for_nccl = [address for address in ordered if nccl_matches(pattern, interfaces[address])]
-        for_nccl.sort(key=lambda address: address not in for_gloo)
+        # A pattern that only excludes, like ^docker0,lo, names the management network too.
+        for_nccl.sort(key=lambda address: (address not in for_gloo, not interfaces[address].startswith(_INFINIBAND)))
     for variable, found in ((NCCL, for_nccl), (GLOO, for_gloo)):
         if os.environ.get(variable) and not found:
             log.warning(

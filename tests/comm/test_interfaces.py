@@ -46,6 +46,7 @@ def test_nccls_syntax(pattern, expected):
         ("", "eth0,eth1", "10.0.0.1 10.1.0.1 fd00::1", "", False),
         ("ib", "eth1", "10.2.0.1", "10.1.0.1", False),
         ("^lo,docker,eth0", "ib0", "10.2.0.1 10.1.0.1", "", False),
+        ("^docker0,lo", "", "10.2.0.1 10.0.0.1 10.1.0.1 fd00::1", "172.17.0.1 127.0.0.1", True),
         ("mlx", "bond0", "", EVERYTHING, True),
     ],
 )
