@@ -13,24 +13,30 @@ from distckpt.background import spawn
 
 DELAY_SECONDS = 3.0  # before a bar is shown for work that is usually short
 _POLL_SECONDS = 0.1
+_open_bars: list[str] = []  # their labels
 
 
 @contextmanager
-def progress_bar(label: str) -> Iterator[Callable[[int, int | None], None]]:
+def progress_bar(label: str, *, counts_bytes: bool = True) -> Iterator[Callable[[int, int | None], None]]:
     """A bar on stderr, if that is a terminal. Yields a function of the bytes done and the bytes in all, if known."""
     if not _on_terminal():
         yield lambda done, total: None
         return
     _import_rich()
+    from rich import progress
     from rich.console import Console
-    from rich.progress import BarColumn, DownloadColumn, Progress, TextColumn, TimeRemainingColumn, TransferSpeedColumn
 
     # The label may be a file's name, which must not pass for markup or for a terminal's escape.
-    description = TextColumn("{task.description}", markup=False)
-    columns = description, BarColumn(), DownloadColumn(), TransferSpeedColumn(), TimeRemainingColumn()
-    with Progress(*columns, console=Console(stderr=True), transient=True, redirect_stdout=False) as bar:
-        task = bar.add_task("".join(filter(str.isprintable, label)), total=None)
-        yield lambda done, total: bar.update(task, completed=done, total=total)
+    columns = [progress.TextColumn("{task.description}", markup=False), progress.BarColumn()]
+    if counts_bytes:
+        columns += [progress.DownloadColumn(), progress.TransferSpeedColumn(), progress.TimeRemainingColumn()]
+    _open_bars.append(label)
+    try:
+        with progress.Progress(*columns, console=Console(stderr=True), transient=True, redirect_stdout=False) as bar:
+            task = bar.add_task("".join(filter(str.isprintable, label)), total=None)
+            yield lambda done, total: bar.update(task, completed=done, total=total)
+    finally:
+        _open_bars.remove(label)
 
 
 class Meter:
@@ -59,7 +65,8 @@ class Meter:
 def progress_if_slow(label: str, *meters: Meter) -> Iterator[None]:
     """If the block takes long, show the first of `meters` that is running, or else only `label`.
 
-    A block on another thread than the main one keeps nobody waiting, and shows nothing.
+    It gives way to any bar that the block opens itself. A block on another thread than the main one keeps nobody
+    waiting, and shows nothing.
     """
     if not _on_terminal() or threading.current_thread() is not threading.main_thread():
         yield
@@ -73,8 +80,11 @@ def progress_if_slow(label: str, *meters: Meter) -> Iterator[None]:
         ended.wait(DELAY_SECONDS)
         while not ended.is_set():
             shown, meter = running()
-            with progress_bar(shown) as update:
-                while not ended.is_set() and running()[0] == shown:
+            if _open_bars:
+                ended.wait(_POLL_SECONDS)
+                continue
+            with progress_bar(shown, counts_bytes=meter is not idle) as update:
+                while not ended.is_set() and running()[0] == shown and len(_open_bars) < 2:
                     update(meter.done, meter.total)
                     ended.wait(_POLL_SECONDS)
 

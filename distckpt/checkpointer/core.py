@@ -362,9 +362,7 @@ class Checkpointer:
         self._lineage = self._lineage.resumed(found.catalog, found.commit, found.lost).past_snapshot(snapshot.commit)
         for step, metrics in snapshot.note.recorded if self._cluster.rank == 0 else ():
             self._metrics.add(step, metrics)
-        if found.commit:
-            self._monitor.stats.set(durable_step=found.commit.step)
-        self._monitor.resumed(snapshot.commit.step, self._run.storage.url, "snapshot", self._lineage)
+        self._monitor.found_snapshot(snapshot.commit.step, found, self._lineage)
 
     def _start_save(self, state: Mapping[str, object], step: object, metrics: object, pin: bool) -> PendingSave:
         called, queued_work = time.perf_counter(), self._stager.queued_work()

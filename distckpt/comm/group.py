@@ -13,6 +13,7 @@ from distckpt.comm.ranks import Ranks, describe, lowest, members
 from distckpt.comm.torch_groups import JobGroup
 from distckpt.errors import CheckpointError, PeerError
 from distckpt.format.schema import parse
+from distckpt.progress import Meter
 
 T = TypeVar("T")
 FAN_OUT = 16
@@ -78,6 +79,7 @@ class Group:
         self.rank = channel.rank
         self.world = channel.world
         self.everyone: Ranks = (1 << self.world) - 1
+        self.reading = Meter()  # how far this rank is in the checkpoint that the group is reading
 
     def begin(self, operation: str) -> None:
         """Name the work that the next collectives belong to, such as "save()". Errors mention it."""

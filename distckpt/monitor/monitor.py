@@ -41,7 +41,7 @@ class Monitor:
     ) -> None:
         """`stats` is for several Checkpointers that count together. `job` names the record; with None there is none."""
         self.stats = stats or Stats()
-        self.reading, self.writing, self.uploading = Meter(), Meter(), Meter()
+        self.writing, self.uploading = Meter(), Meter()
         self._run = run
         self._callback = CallbackThread(on_event) if on_event is not None else None
         self._lock = threading.Lock()  # gives the events of all threads one order
@@ -86,21 +86,17 @@ class Monitor:
 
     @contextmanager
     def loading(self) -> Iterator[None]:
-        """Around a resume or a load, which ends in `found` or `resumed`."""
+        """Around a resume or a load, which ends in `found`, `found_snapshot` or `resumed`."""
         self._loading_since = time.perf_counter()
         if self._recorder and not self._next_attempt:
             self._began = time.time()
-        with self._progress("Resuming", self.reading):
+        with self._progress("Resuming", self._run.group.reading):
             yield
 
     def found(self, found: Found[None], lineage: Lineage, *, wanted_newest: bool) -> None:
         """The outcome of a resume from the run's checkpoints."""
         catalog, commit = found.catalog, found.commit
-        self._may_write |= "" not in catalog.names  # which is a step folder
-        own = (each for each in catalog.commits if each.run == lineage.run)
-        if any(self._run.places[place].tier == MIRROR for each in own for place in catalog.manifest_holders(each)):
-            with self._lock:
-                self._mirror_is_ours()
+        self._continue_in(catalog, lineage)
         if not commit:
             seconds = self._loaded(0, "start", lineage)
             self.emit("started", 0, directory=self._run.storage.url, seconds=seconds, restarts=lineage.restarts)
@@ -111,8 +107,14 @@ class Monitor:
         on_disks = any(self._run.places[place].tier == DIRECTORY for place in catalog.manifest_holders(commit))
         self.resumed(commit.step, self._run.info(catalog, commit).path, "directory" if on_disks else "mirror", lineage)
 
+    def found_snapshot(self, step: int, checkpoints: Found[Any], lineage: Lineage) -> None:
+        """The outcome of a resume from a snapshot, which continues the commit of `checkpoints`, if any."""
+        self._continue_in(checkpoints.catalog, lineage)
+        if checkpoints.commit:
+            self.stats.set(durable_step=checkpoints.commit.step)
+        self.resumed(step, self._run.storage.url, "snapshot", lineage)
+
     def resumed(self, step: int, source: str, tier: Tier, lineage: Lineage) -> None:
-        self._may_write |= tier == "snapshot"
         seconds = self._loaded(step, tier, lineage)
         self.emit("resumed", step, source=source, tier=tier, seconds=seconds, restarts=lineage.restarts)
 
@@ -173,6 +175,14 @@ class Monitor:
 
     def _progress(self, label: str, *meters: Meter) -> AbstractContextManager[None]:
         return progress_if_slow(label, *meters) if self._run.group.rank == 0 else nullcontext()
+
+    def _continue_in(self, catalog: Catalog, lineage: Lineage) -> None:
+        """A resume shows which folders are this run's."""
+        self._may_write |= "" not in catalog.names  # which is a step folder
+        own = (commit for commit in catalog.commits if commit.run == lineage.run)
+        if any(self._run.places[place].tier == MIRROR for each in own for place in catalog.manifest_holders(each)):
+            with self._lock:
+                self._mirror_is_ours()
 
     def _loaded(self, step: int, source: str, lineage: Lineage) -> float:
         """Returns how long it took."""

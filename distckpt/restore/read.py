@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 from distckpt.comm.bulk import BulkGather
 from distckpt.errors import CorruptCheckpointError, UnreachableError
+from distckpt.format.shard import BLOCK
 from distckpt.restore.chunks import ChunkReader, Fault, Sink, Sums
 from distckpt.restore.pipeline import Pipeline
 from distckpt.restore.plan import Needs, count_blocks, own_reads, united
@@ -43,6 +44,18 @@ class Shards:
 
         With `devices`, the job's process group may carry the blocks that all ranks need: see `BulkGather`.
         """
+        meter, records = self.group.reading, self.manifest.shards
+
+        def counting_sink(shard: int, offset: int, data: memoryview) -> None:
+            sink(shard, offset, data)
+            meter.add(len(data))
+
+        spans = ((shard, span) for part in needs for shard, spans in part.items() for span in spans)
+        nbytes = sum(min(stop * BLOCK, records[shard].data_size) - start * BLOCK for shard, (start, stop) in spans)
+        with meter.measuring(f"Reading step {self.manifest.commit.step}", nbytes):
+            self._read_any_copy(needs, counting_sink, devices)
+
+    def _read_any_copy(self, needs: Sequence[Needs], sink: Sink, devices: Sequence["torch.device"]) -> None:
         holders, damaged = self.stored.holders, self.stored.damaged
         sources = [self._in_fastest_tier(places) for places in holders]
         untried: dict[int, list[int]] = {}
