@@ -35,7 +35,7 @@ def commit_checkpoint(
             catalog = run.survey_changes(unchanged)
             lineage.check_directory(catalog, storage.url, saving=written.commit.step)
             group.run_on_all("check the shards", check_own_part)
-        commit = _with_earlier_labels(written.commit, catalog, lineage)
+        commit = with_earlier_labels(written.commit, catalog, lineage)
 
         def write_manifest() -> None:
             if run.led_disks:
@@ -63,7 +63,7 @@ def commit_lock(run: Run) -> Iterator[None]:
         yield
 
 
-def _with_earlier_labels(commit: Commit, catalog: Catalog, lineage: Lineage) -> Commit:
+def with_earlier_labels(commit: Commit, catalog: Catalog, lineage: Lineage) -> Commit:
     """The step that was last saved or resumed keeps its pin and its metrics when it is saved again.
 
     A job that comes back to a step in any other way has other weights by then, of which those labels say nothing.

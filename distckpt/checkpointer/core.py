@@ -174,6 +174,8 @@ class Checkpointer:
                 self._monitor.found(found, self._lineage, wanted_newest=step is None)
             if self._snapshots:
                 self._snapshots.restart(info.step if info else 0, found.catalog, snapshot)
+            elif step is None:
+                loading.warn_of_snapshot(self._run, info.step if info else 0)
             self._began = time.monotonic()
             self._trigger.restart_clock()
             self._writer.start_repairs(found.catalog, self._lineage, found.damaged)

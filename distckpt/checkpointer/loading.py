@@ -2,6 +2,7 @@
 
 import logging
 from collections.abc import Iterable, Mapping
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -13,6 +14,7 @@ from distckpt.restore.load import peek_entry
 from distckpt.restore.read import Shards
 from distckpt.run.run import Location, Run, is_checkpoint
 from distckpt.run.select import Found, Ranking, Step, check_step, find
+from distckpt.run.snapshots import written_steps
 from distckpt.storage import open_storage, redact
 from distckpt.weights import import_state, is_fetched
 
@@ -39,6 +41,18 @@ def resume(run: Run, state: TrackedState, step: object, skip: Iterable[str], ran
         back_to = found.commit.step if found.commit else 0
         log.warning("Going back to step %d, past the newer commits of steps %s", back_to, newer)
     return found
+
+
+def warn_of_snapshot(run: Run, resumed_step: int) -> None:
+    """For a manager without snapshots, which would lose those steps with no word. Not collective."""
+    with suppress(OSError):
+        steps = run.group.with_timeout(partial(written_steps, run.storage)) if run.group.rank == 0 else []
+        if steps and max(steps) > resumed_step:
+            log.warning(
+                "%s has a snapshot of step %d, which only a manager with snapshot_every resumes. The next save "
+                "removes it",
+                *(run.storage.url, max(steps)),
+            )
 
 
 def load(

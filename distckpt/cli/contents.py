@@ -15,6 +15,7 @@ from distckpt.run.folder import shard_name
 from distckpt.run.labels import set_aside_folders
 from distckpt.run.nested import runs_below
 from distckpt.run.run import Run
+from distckpt.run.snapshots import survey_written
 from distckpt.run.stored import StoredCheckpoint
 
 
@@ -34,6 +35,7 @@ def list_(folders: Folders, json: Json = False) -> None:
         checkpoints.append(
             {**_summary(view, commit), "status": status, "missing": missing, "resume": commit == resumed}
         )
+    snapshots = _snapshots(view)
     unreadable = {name for listing in catalog.listings for name, folder in listing.items() if folder.problem}
     others = [
         {"folder": name, "status": "unreadable" if name in unreadable else "incomplete"} for name in catalog.uncommitted
@@ -44,12 +46,14 @@ def list_(folders: Folders, json: Json = False) -> None:
         for each in requests.pending(folder.storage)
     ]
     set_aside = set_aside_folders(view.run)
-    runs = [] if checkpoints or others else _runs_below(view, problems)
+    runs = [] if checkpoints or snapshots or others else _runs_below(view, problems)
     if json:
-        document = {"checkpoints": checkpoints, "uncommitted": others, "problems": problems}
+        document = {"checkpoints": checkpoints, "snapshots": snapshots, "uncommitted": others, "problems": problems}
         return display.emit({**document, "requests": waiting, "set_aside": set_aside, "runs": runs})
     notes = {"unreadable": "unreadable manifest", "incomplete": "incomplete: being written, or left by a failed save"}
-    rows = [*map(_row, checkpoints)]
+    has_snapshot = any(each["resume"] for each in snapshots)
+    rows = [_row(each, _checkpoint_status(each, has_snapshot)) for each in checkpoints]
+    rows += [_row(each, _snapshot_status(each)) for each in snapshots]
     rows += [
         (each["folder"][5:-1].lstrip("0") + each["folder"][-1:], *[""] * 5, notes[each["status"]]) for each in others
     ]
@@ -67,6 +71,20 @@ def list_(folders: Folders, json: Json = False) -> None:
         display.say(f"a request to {each['request']}{made} has not been served: `request cancel` takes it back")
     for problem in problems:
         display.complain("warning", problem)
+
+
+def _snapshots(view: View) -> list[dict[str, Any]]:
+    """Those in the run folder that follow its newest commit, oldest first."""
+    run, survey = survey_written(view.run, view.catalog)
+    resumable, commits = survey.resumable(), {commit.id: commit for commit in survey.files.all_commits}
+    snapshots = []
+    for note in reversed(survey.inventory.current(view.catalog)):
+        if commit := commits.get(note.id):
+            given_up = note.id in survey.inventory.given_up
+            status = "incomplete" if note not in resumable else "given up" if given_up else "complete"
+            resumes = status == "complete" and note == resumable[0]
+            snapshots.append({**_summary(View(run, survey.files), commit), "status": status, "resume": resumes})
+    return snapshots
 
 
 def _runs_below(view: View, problems: list[str]) -> list[dict[str, Any]]:
@@ -95,10 +113,21 @@ def _summary(view: View, commit: Commit) -> dict[str, Any]:
     return {**vars(info), "created": info.created.isoformat(), "age": round(time.time() - commit.created, 3)}
 
 
-def _row(each: dict[str, Any]) -> tuple[object, ...]:
-    status = "<- resumes here" if each["resume"] else "" if each["status"] == "complete" else each["status"]
+def _checkpoint_status(each: dict[str, Any], has_snapshot: bool) -> str:
+    if each["resume"]:
+        return "without snapshot_every, resumes here" if has_snapshot else "<- resumes here"
     if each["missing"]:
-        status += f": {each['missing']} shard(s) not here"
+        return f"{each['status']}: {each['missing']} shard(s) not here"
+    return "" if each["status"] == "complete" else str(each["status"])
+
+
+def _snapshot_status(each: dict[str, Any]) -> str:
+    if each["resume"]:
+        return "snapshot <- resumes here"
+    return "snapshot" if each["status"] == "complete" else f"snapshot: {each['status']}"
+
+
+def _row(each: dict[str, Any], status: str) -> tuple[object, ...]:
     sizes = display.age(each["age"]), display.size(each["nbytes"]), each["world_size"]
     return each["step"], *sizes, display.scores(each["metrics"]), "pinned" if each["pinned"] else "", status
 

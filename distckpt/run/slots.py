@@ -9,11 +9,11 @@ from contextlib import contextmanager, suppress
 
 from distckpt.format.shard import chunks
 from distckpt.format.slot import Contents
-from distckpt.format.snapshot import FOLDER_NAME, NOTE, SNAPSHOTS, Note
+from distckpt.format.snapshot import NOTE, Note
 from distckpt.run.catalog import Catalog
 from distckpt.run.folder import MANIFEST, inside
 from distckpt.run.run import Run
-from distckpt.run.snapshots import Token, owed_save, remove_snapshot, survey_written, tokens_in, withdraw
+from distckpt.run.snapshots import Token, owed_save, remove_snapshot, survey_written, tokens_in, withdraw, written_steps
 from distckpt.storage import LocalStorage, Storage, open_storage
 
 
@@ -57,7 +57,7 @@ def _write_line(run: Run, token: Token, slots: Sequence[Contents]) -> None:
         for older in survey.inventory.notes:
             if older.number < newest.number and older.id not in spared:
                 remove_snapshot(storage, older.folder)
-    elif not any(map(FOLDER_NAME.fullmatch, storage.list(SNAPSHOTS))):
+    elif not written_steps(storage):
         withdraw(storage, token)
 
 

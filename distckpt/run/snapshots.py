@@ -175,6 +175,11 @@ def survey_written(run: Run, checkpoints: Catalog) -> tuple[Run, Survey]:
     return run, Survey.of(run, take_inventory(run), checkpoints)
 
 
+def written_steps(storage: Storage) -> list[int]:
+    """By the names of their folders alone."""
+    return [int(name.split("-")[1]) for name in storage.list(SNAPSHOTS) if FOLDER_NAME.fullmatch(name)]
+
+
 def remove_snapshot(storage: Storage, folder: str) -> None:
     for file in sorted(storage.list(folder), key=lambda file: file != MANIFEST):
         storage.remove(inside(folder, file))

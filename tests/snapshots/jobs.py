@@ -2,6 +2,7 @@
 
 import hashlib
 import os
+import signal
 import subprocess
 from contextlib import suppress
 from dataclasses import dataclass
@@ -21,7 +22,8 @@ from distckpt.checkpointer import process
 from distckpt.launcher import keeping
 from distckpt.launcher.keeping import ProcessId
 from tests.launcher.jobs import running
-from tests.support.faults import die
+from tests.support.faults import Job, die, weights_of
+from tests.support.ranks import try_ranks
 from tests.support.training import seed_everything
 
 SNAPSHOTS = ".distckpt-snapshots"
@@ -115,6 +117,39 @@ def train(rank, directories, loop, options, crash=None, launchers=None, record=N
             if record and rank == 0:
                 append(record, manager.stats())
     return first, training.digest()
+
+
+class Stepper(Job):
+    """A manager with snapshots, of a state whose every byte tells its step. It has no optimizer."""
+
+    def __init__(self, directory, launcher=None, **options):
+        if launcher:
+            join_launcher(launcher)
+        super().__init__(directory, **{"snapshot_every": 1, **options})
+
+    def advance(self, *steps):
+        for step in steps:
+            self.state["progress"]["mark"] = step
+            self.state["weights"].copy_(weights_of(step, len(self.state["weights"])))
+            self.maybe_save(step)
+
+
+def crash_after(rank, directory, launcher, steps, options=None):
+    """Resume, take these steps, and die on all ranks."""
+    job = Stepper(directory, launcher, **options or {})
+    job.get()
+    job.advance(*steps)
+    die_together()
+
+
+def die_together():
+    dist.barrier()
+    die()
+
+
+def crashed(world, function, *arguments):
+    outcomes = try_ranks(world, function, *arguments)
+    assert [(each.error, each.status) for each in outcomes] == [(None, -signal.SIGKILL)] * world, outcomes[0].error
 
 
 def append(path, value):

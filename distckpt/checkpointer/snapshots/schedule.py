@@ -37,7 +37,7 @@ class SnapshotSchedule:
 
     def restart(self, step: int) -> None:
         """The state of this step is safe."""
-        self._step = step
+        self.step = step
         self._calls = 0
         self._since = time.monotonic()
 
@@ -45,7 +45,7 @@ class SnapshotSchedule:
         """A snapshot that is due stays so until one is taken."""
         self._calls += 1
         if isinstance(self._every, int):
-            return step // self._every != self._step // self._every
+            return step // self._every != self.step // self._every
         return self._calls >= self._gap
 
     def add_cost(self, seconds: float) -> None:

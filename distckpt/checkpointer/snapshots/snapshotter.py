@@ -4,9 +4,11 @@ import logging
 import time
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import suppress
+from dataclasses import replace
 from functools import partial
 
 from distckpt.checkpointer import process
+from distckpt.checkpointer.commit import with_earlier_labels
 from distckpt.checkpointer.directory import Opened
 from distckpt.checkpointer.snapshots.keepers import Keepers
 from distckpt.checkpointer.snapshots.layout import choose_backers
@@ -155,9 +157,13 @@ class Snapshotter:
     ) -> None:
         """`recorded` is what `record` was given and no disk has. A save then writes from the same slot."""
         commit, rotation = draft.commit, self._rotation
+        if start_save:  # its manifest may be what commits the save
+            draft = replace(draft, commit=with_earlier_labels(commit, Catalog([]), lineage))
         rotation.take(captured, draft, partial(self._notes.next, commit, lineage, recorded=recorded), start_save)
-        if self._watch.may_miss_a_step and not self._overlap:
-            rotation.await_seal()  # nothing else would keep the next step from ending before this one is safe
+        # Mostly the next `optimizer.step()` waits for the seal. But that step may be skipped, and a job that resumed
+        # an earlier snapshot of this very step would not save it again.
+        if (self._watch.may_miss_a_step and not self._overlap) or (start_save and commit.step == self._schedule.step):
+            rotation.await_seal()
         self._schedule.restart(commit.step)
         self._steps = {key: step for key, step in self._steps.items() if key in rotation.retained.ids}
         self._steps[commit.id] = commit.step
