@@ -1,7 +1,7 @@
 """Train a GPT on the bytes of a text. Stop it or kill it at any time: the same command continues bit for bit.
 
 python launch/train.py
-torchrun --standalone --nproc-per-node 2 launch/train.py --fsdp
+distckpt run --standalone --nproc-per-node 2 --max-restarts 3 launch/train.py --fsdp
 """
 
 import argparse
@@ -25,12 +25,17 @@ import distckpt
 log = logging.getLogger("train")
 
 
+def steps_or_auto(text: str) -> int | str:
+    return text if text == "auto" else int(text)
+
+
 def parse_arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     add = parser.add_argument
     add("--folder", default="checkpoints", help="where checkpoints go: a path or a URL")
     add("--steps", type=int, default=1000, help="train until this step")
     add("--every", type=int, default=100, help="steps between checkpoints")
+    add("--snapshot-every", type=steps_or_auto, default=1, help="steps between snapshots in memory, auto, or 0: none")
     add("--keep", type=int, default=3, help="checkpoints to keep")
     add("--copies", type=int, help="disks that hold each file, where nodes have their own")
     add("--mirror", help="a second home for checkpoints, such as s3://bucket/run")
@@ -39,11 +44,14 @@ def parse_arguments() -> argparse.Namespace:
     add("--batch-size", type=int, default=8, help="per rank")
     add("--workers", type=int, default=1, help="data loading processes per rank")
     add("--fsdp", action="store_true", help="shard with FSDP2 instead of replicating with DDP")
+    add("--fused", action="store_true", help="use AdamW's fused kernel, which is faster")
     add("--device", choices=["cpu", "cuda"], default="cuda" if torch.cuda.is_available() else "cpu")
     add("--timeout", type=float, default=600, help="seconds to wait for a silent rank")
-    add("--step-timeout", type=float, default=300, help="seconds without a step until the job ends, to be restarted")
+    add("--step-timeout", type=float, help="seconds without a step until the job ends; by default half of --timeout")
     add("--log-every", type=int, default=10, help="steps between lines of progress")
     args = parser.parse_args()
+    if args.step_timeout is None:
+        args.step_timeout = args.timeout / 2
     if args.fsdp and not dist.is_torchelastic_launched():
         parser.error("--fsdp needs torchrun")
     if args.text and not (args.text.is_file() and args.text.stat().st_size > SIZES[args.size].context):
@@ -83,7 +91,7 @@ def train(args: argparse.Namespace, rank: int) -> None:
     gpt = GPT(SIZES[args.size]).to(args.device)
     model = parallelize(gpt, args.fsdp)
     torch.manual_seed(1 + rank)  # the same weights everywhere, but each rank its own dropout
-    optimizer = torch.optim.AdamW(model.parameters(), lr=1e-3)
+    optimizer = torch.optim.AdamW(model.parameters(), lr=1e-3, fused=args.fused or None)
     scheduler = torch.optim.lr_scheduler.LinearLR(optimizer, start_factor=0.1, total_iters=50)
     windows = read_windows(args.text, gpt.config.context)
     loader = distckpt.ResumableLoader(windows, args.batch_size, num_workers=args.workers)
@@ -94,6 +102,7 @@ def train(args: argparse.Namespace, rank: int) -> None:
         {"model": model, "optimizer": optimizer, "scheduler": scheduler, "loader": loader},
         keep=args.keep,
         every=args.every,
+        snapshot_every=args.snapshot_every or None,
         copies=args.copies,
         mirror=args.mirror,
         overlap=True,  # the weights change only in optimizer.step(), so their copy can run behind the next pass

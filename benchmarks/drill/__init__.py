@@ -1,1 +1,1 @@
-"""A job of three nodes loses one after another, and must end with the weights of an undisturbed run."""
+"""A job of three nodes is hit by one fault after another, and must end with the weights of an undisturbed run."""

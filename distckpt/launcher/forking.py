@@ -130,7 +130,7 @@ def _why_not_forkable(command: Sequence[object]) -> str | None:
     script = str(command[2])
     if script != "-m" and (script.endswith((".pyc", ".zip", ".pyz")) or not os.path.isfile(script)):
         return f"{script} is not a file of Python source"
-    if not _set_subreaper(False):
+    if not set_subreaper(False):
         return "this kernel does not let the launcher adopt them"
     return None
 
@@ -148,14 +148,15 @@ def _adopting_orphans() -> Iterator[None]:
 
     So the rank is the launcher's child, as under torchrun, and does not depend on the server once it runs.
     """
-    _set_subreaper(True)
+    set_subreaper(True)
     try:
         yield
     finally:
-        _set_subreaper(False)
+        set_subreaper(False)
 
 
-def _set_subreaper(on: bool) -> bool:
+def set_subreaper(on: bool) -> bool:
+    """Whether orphans among this process's descendants become its children. Returns False if the kernel refuses."""
     arguments = [ctypes.c_ulong(value) for value in (on, 0, 0, 0)]
     return bool(ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, *arguments) == 0)
 

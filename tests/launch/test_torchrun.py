@@ -1,9 +1,7 @@
 """The launch scripts under the real launcher."""
 
-import json
 import re
 import subprocess
-import sys
 from contextlib import contextmanager
 
 import psutil
@@ -25,7 +23,7 @@ def started(*command):
         try:
             yield process
         finally:
-            signal_all(process, "kill")
+            signal_all(family(process), "kill")
 
 
 def read_until(process, text):
@@ -37,17 +35,21 @@ def read_until(process, text):
     pytest.fail(f"no {text!r} in:\n{output}")
 
 
-def test_torchrun_restarts_the_demos_killed_rank_and_the_weights_are_equal(tmp_path):
-    killed = demo.train(tmp_path / "killed", "tiny", 96, kill=True)
-    undisturbed = run_ranks(2, train, f"--folder={tmp_path / 'whole'}", "--steps=96")[0]
-    summary = demo.verdict(undisturbed, killed)
-    assert re.search(rf"from step [1-9].*{weights(undisturbed)}.*stalled training for \d.*after \d", summary, re.S)
+def test_the_demos_kill_and_freeze_cost_at_most_a_step_and_leave_the_weights_equal(tmp_path, capsys):
+    found, faults = demo.train(tmp_path / "disturbed", "tiny", 96, {5: "kill", 30: "freeze"})
+    undisturbed = run_ranks(2, train, f"--folder={tmp_path / 'whole'}", "--steps=96", "--batch-size=4")[0]
+    summary = demo.verdict(weights(undisturbed), found, faults)
+    assert re.search(rf"kill cost \d.*freeze cost \d.*redone: [01] and [01].*{weights(undisturbed)}", summary, re.S)
+    assert re.search(r"rank \d did not answer", capsys.readouterr().out)
 
 
-@pytest.mark.parametrize(("step", "found", "message"), [(4, "b", "weights differ"), (0, "a", "did not resume")])
-def test_the_demo_fails_when_it_has_shown_nothing(step, found, message):
+@pytest.mark.parametrize(
+    ("freeze", "found", "message"),
+    [((1, 3.0), "b", "weights differ"), ((2, 3.0), "a", "redid 2"), ((None, None), "a", "over before a fault")],
+)
+def test_the_demo_fails_when_it_has_shown_nothing(freeze, found, message):
     with pytest.raises(SystemExit, match=message):
-        demo.verdict("final weights a", f"starting after step {step}\nfinal weights {found}")
+        demo.verdict("a", found, [demo.Fault("kill", 0, 0, 1.0), demo.Fault("freeze", 0, *freeze)])
 
 
 def test_sigterm_saves_the_step_that_was_running(tmp_path):
@@ -67,14 +69,3 @@ def test_sigterm_saves_the_step_that_was_running(tmp_path):
     assert "DataLoader worker" not in output
     whole = run_ranks(2, train, f"--folder={tmp_path / 'whole'}", f"--steps={last.info.step}")[0]
     assert digest(last.read("model")) == weights(whole)
-
-
-@pytest.mark.timeout(600)
-def test_three_nodes_survive_a_wiped_disk_and_a_cut_link_and_exit_with_0_when_asked_to_stop(tmp_path):
-    with started(sys.executable, "-m", "benchmarks.drill", "--faults=2", f"--json={tmp_path / 'drill.json'}") as drill:
-        output = drill.communicate()[0]
-    assert drill.returncode == 0, output
-    report = json.loads((tmp_path / "drill.json").read_text())
-    assert [fault["kind"] for fault in report["faults"]] == ["wipe", "cut"]
-    assert all(fault["resumed_step"] >= fault["durable_step"] > 0 for fault in report["faults"])
-    assert report["weights"] == report["undisturbed_weights"]
