@@ -14,6 +14,7 @@ from distckpt.errors import CheckpointError
 from distckpt.monitor import attempts
 from distckpt.monitor.history import CRASHES, History
 from distckpt.monitor.report import read_history, summarize
+from distckpt.storage import redact
 
 Plot = Annotated[
     Path | None, Option("--plot", metavar="FILE", help="Also draw step against wall time, as .png, .svg or .pdf.")
@@ -34,7 +35,8 @@ def report(folders: Folders, plot: Plot = None, json: Json = False) -> None:
     history = read_history(view.run, view.catalog)
     summary = summarize(history)
     if plot:
-        _save_plot(history, f"{_last_part(display.printable(view.run.where))}\n{_headline(summary)}", plot)
+        name = display.printable(", ".join(map(redact, folders)))
+        _save_plot(history, f"{_last_part(name)}\n{_headline(summary)}", plot)
     if json:
         return display.emit(summary)
     columns = [">attempt", "began", ">ran", ">ranks", "steps", "ended", ">redone", ">down"]

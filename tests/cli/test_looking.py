@@ -261,7 +261,7 @@ def test_a_mistake_gets_one_line(cli, run, arguments, status, message):
 
 def test_housekeeping_does_not_import_torch(run, tmp_path):
     commands = ["--help", "export --help", "list run", "verify run", "pin run --step best", "unpin run"]
-    commands += ["copy run other", "request save run", "prune run --last 1"]
+    commands += ["copy run other", "request save run", "prune run --last 1", "report run"]
     script = (
         "import json, sys; from distckpt.cli import run\n"
         "statuses = [run(command.split()) for command in sys.argv[1:]]\n"

@@ -16,6 +16,7 @@ import torch.distributed as dist
 
 from distckpt import CheckpointError, list_checkpoints
 from distckpt.format.shard import CHUNK
+from distckpt.monitor import recorder
 from tests.support.faults import Job, assert_tidy, intercepted, refuse, resumed, saved, steps_in
 from tests.support.ranks import run_ranks
 
@@ -26,6 +27,7 @@ from concurrent.futures import ThreadPoolExecutor
 from datetime import timedelta
 from pathlib import Path
 import torch.distributed as dist
+from distckpt.monitor import recorder
 from tests.support.faults import Job, die, hang, intercepted, refuse
 
 def main(case, root, rank):
@@ -177,12 +179,20 @@ def test_a_new_manager_sees_the_last_save_of_one_that_was_dropped(tmp_path):
 
 
 def for_a_long_time(rank, root):
-    process = psutil.Process()
+    process, between_records, update = psutil.Process(), threading.Lock(), recorder._RecordFile._update
+
+    def update_alone(file):
+        """The attempt's record has a file open for a moment, at any time."""
+        with between_records:
+            update(file)
+
+    recorder._RecordFile._update = update_alone
 
     def usage():
         gc.collect()
         lasting = [thread for thread in threading.enumerate() if thread.name != "distckpt-task"]
-        return len(lasting), process.num_fds(), process.memory_info().rss
+        with between_records:
+            return len(lasting), process.num_fds(), process.memory_info().rss
 
     gc.freeze()
     idle = usage()

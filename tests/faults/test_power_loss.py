@@ -29,6 +29,8 @@ class Journal:
 
     def wrap(self, name, real):
         def call(target, *args):
+            if ".distckpt-attempts" in str(target):  # written at any time, and no part of a checkpoint
+                return real(target, *args)
             with self.lock:
                 real(target, *args)
                 if name == "fsync":
