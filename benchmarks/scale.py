@@ -7,6 +7,7 @@ in a run with a long history.
 
 import argparse
 import json
+import logging
 import resource
 import sys
 import tempfile
@@ -199,6 +200,7 @@ def main() -> None:
     parser.add_argument("--history", type=int, default=5000, help="checkpoints that the long run has kept")
     parser.add_argument("--json", type=Path)
     options = parser.parse_args()
+    logging.getLogger("distckpt").setLevel(logging.WARNING)
     resource.setrlimit(resource.RLIMIT_NOFILE, (resource.getrlimit(resource.RLIMIT_NOFILE)[1],) * 2)
     # Thousands of threads that each ask for the GIL every 5 ms would leave the cores no time for anything else.
     sys.setswitchinterval(1)

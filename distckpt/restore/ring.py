@@ -13,6 +13,7 @@ from distckpt.format.shard import BLOCK
 from distckpt.restore.plan import CHUNK_BLOCKS, Needs, Transfer, chunks, count_blocks, needed_by_all, plan_transfers
 
 GATHER_BLOCKS = (32 << 20) // BLOCK  # in one all-gather, if that is at least one for each rank
+SLOT_BLOCKS = (4 << 20) // BLOCK  # from one rank. gloo copies through a temporary, which malloc reuses if it is small.
 
 
 @dataclass(frozen=True)
@@ -97,7 +98,7 @@ def plan_ring(needs: Needs, holders: Sequence[Ranks], world: int) -> Ring:
             left.append((shard, share_out(shard, start, stop, holders[shard]), stop))
     for shard, start, stop in left:
         share_out(shard, start, stop, with_room)
-    return Ring(shares, max(1, min(quota, GATHER_BLOCKS // world)))
+    return Ring(shares, max(1, min(quota, SLOT_BLOCKS, GATHER_BLOCKS // world)))
 
 
 def _reader_for(owner: int, holders: Ranks) -> int:

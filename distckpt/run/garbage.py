@@ -12,7 +12,7 @@ from distckpt.run.catalog import Catalog
 from distckpt.run.folder import MANIFEST, StepFolder, inside, shard_name, step_folder
 from distckpt.run.labels import set_aside_if_pinned
 from distckpt.run.lineage import Lineage
-from distckpt.run.retention import History, expired
+from distckpt.run.retention import History, Record, expired
 from distckpt.run.run import Run
 
 
@@ -44,11 +44,13 @@ def collect_garbage(
         on_pruned: Is told each step that has gone. One that was only saved again has not.
     """
     target = run.only(tier)
+    records: list[Record] = []
+    to_delete: list[Record] = []
     while True:
         catalog.check_readable()
         here = catalog.only(target.place_numbers)
-        records = history.records(here, lineage)
-        to_delete = expired(records, keep)
+        if (as_seen := history.records(here, lineage)) != records:  # a second look seldom changes any
+            records, to_delete = as_seen, expired(as_seen, keep)
         unseen = {record.folder for record in to_delete} - catalog.names
         if not unseen:
             break

@@ -1,5 +1,6 @@
 """The rules of `Keep` applied to a run's history, with its rollbacks, replaced steps and damage. Pure functions."""
 
+from bisect import insort
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import NamedTuple
@@ -53,8 +54,10 @@ class History:
             if commit.run == lineage.run
         ]
         unchanged = self.unchanged(but=catalog.names)
-        remembered = [record for record in self.ranked if record.folder in unchanged]
-        return sorted([*remembered, *fresh], key=lambda record: record.commit.order)
+        records = [record for record in self.ranked if record.folder in unchanged]
+        for record in fresh:  # they are few, and the others may be thousands
+            insort(records, record, key=lambda each: each.commit.order)
+        return records
 
     def after(
         self, catalog: Catalog, survivors: Sequence[Record], keep: Keep | None, unsettled: Collection[str]
@@ -85,9 +88,11 @@ def expired(records: Sequence[Record], keep: Keep | None) -> list[Record]:
 
 def _staying(records: Sequence[Record], keep: Keep | None) -> set[str]:
     latest: Mapping[int, Record] = {record.commit.step: record for record in records}
-    current = [record for record in records if latest[record.commit.step] is record]
+    current = records if len(latest) == len(records) else [each for each in records if latest[each.commit.step] is each]
     damaged = {index for index, record in enumerate(current) if record.damaged}
     ids = {current[index].commit.id for index in kept(keep, [record.commit for record in current], damaged)}
+    if not damaged:
+        return ids
     # What a damaged commit replaced may still be needed.
     damaged_steps = {current[index].commit.step for index in damaged if current[index].commit.id in ids}
     return ids.union(record.commit.id for record in records if record.commit.step in damaged_steps)

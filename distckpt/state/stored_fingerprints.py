@@ -22,6 +22,7 @@ from distckpt.state.readback import Readback
 
 _PRODUCT_BYTES = 48 << 20  # of device memory, for products of 64 bits
 _WEIGHTS_AT_ONCE = 1 << 18
+_LONG = 256  # words
 _NUMPY_WORDS = {torch.uint8: np.uint8, torch.int16: np.int16, torch.int32: np.int32}
 
 
@@ -86,8 +87,12 @@ def _weights(start: int, count: int, dim: int) -> npt.NDArray[np.int64]:
 
 
 def _total(words: npt.NDArray[Any], corner: Sequence[int], done: int | None = None) -> int:
-    """Sum along every dimension but the one that is `done`, the longest first."""
-    for dim in sorted(set(range(words.ndim)) - {done}, key=words.shape.__getitem__, reverse=True):
+    """Sum along every dimension but the one that is `done`.
+
+    The first sum goes over all words. It is quickest along adjacent ones, so the last long dimension comes first.
+    """
+    dims = set(range(words.ndim)) - {done}
+    for dim in sorted(dims, key=lambda dim: (min(words.shape[dim], _LONG), dim), reverse=True):
         rows = np.moveaxis(words, dim, 0)
         sums = np.zeros((1, *rows.shape[1:]), np.int64)
         for start in range(0, len(rows), _WEIGHTS_AT_ONCE):
