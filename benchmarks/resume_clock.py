@@ -35,8 +35,8 @@ def one_transfer(needs: Needs) -> float:
 def resume_seconds(needs: Needs, holders: Sequence[Ranks], world: int) -> float:
     """Until every rank has all of `needs`."""
     # Rank 0 takes part in every chain, so its list is the whole job's.
-    ring, chains = plan_exchange([(needs, (1 << world) - 1)], holders, 0, world)
-    clocks = [_ring_seconds(ring, world) if ring else 0.0] * world
+    rings, chains = plan_exchange([(needs, (1 << world) - 1)], holders, 0, world)
+    clocks = [float(sum(_ring_seconds(ring, world) for ring in rings))] * world
     for transfer in chains:
         _pass_along_chain(transfer, clocks)
     return max(clocks)

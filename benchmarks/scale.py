@@ -110,8 +110,8 @@ def planning(world: int, count: int, sharded: bool) -> dict[str, float]:
 
     def plan_resume() -> object:
         needs(parse_manifest(raw), world, rank, sharded)
-        ring, chains = plan_exchange([(dict(json.loads(text)), ranks) for text, ranks in texts], holders, rank, world)
-        return chains, ring and (ring.fetches(rank), sum(1 for _ in ring.gathers()))
+        rings, chains = plan_exchange([(dict(json.loads(text)), ranks) for text, ranks in texts], holders, rank, world)
+        return chains, [(ring.fetches(rank), sum(1 for _ in ring.gathers())) for ring in rings]
 
     reads = [transfer for each in range(world) for transfer in _reads(wants, holders, each, world)]
     files = Counter(reader for reader, _ in {(transfer.reader, transfer.shard) for transfer in reads})
@@ -130,8 +130,8 @@ def planning(world: int, count: int, sharded: bool) -> dict[str, float]:
 
 
 def _reads(wants: list[tuple[Needs, Ranks]], holders: list[Ranks], rank: int, world: int) -> list[Transfer]:
-    ring, chains = plan_exchange(wants, holders, rank, world)
-    for_ring = [transfer for _, transfer in ring.fetches(rank)] if ring else []
+    rings, chains = plan_exchange(wants, holders, rank, world)
+    for_ring = [transfer for ring in rings for _, transfer in ring.fetches(rank)]
     return [transfer for transfer in (*for_ring, *chains) if transfer.reader == rank]
 
 

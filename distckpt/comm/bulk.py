@@ -28,18 +28,16 @@ class _Usable:
 
 
 class BulkGather:
-    """Fills the other ranks' slots of a buffer that has an equal slot for each. Making and calling it are collective.
+    """Fills the others' slots of a buffer that has an equal slot for each of `ranks`, who all make and call it.
 
-    It belongs to the group's thread. The job's process group carries the bytes, on the first of `devices` that serves
-    on all ranks. So name a device only while nothing else uses that group. Without one, distckpt's connections do.
+    It belongs to the group's thread. Among all ranks, the job's process group carries the bytes, on the first of
+    `devices` that serves on every rank. So name a device only while nothing else uses that group. Without one, and
+    among fewer ranks, distckpt's connections do.
     """
 
-    def __init__(self, group: Group, devices: Sequence["torch.device"]) -> None:
-        self._group = group
-        usable = [device for device in devices if group.job and group.job.can_carry(device)]
-        offers = group.all_gather("choose a transport", lambda: [_Usable(device.type) for device in usable])
-        kinds = {offer.kind for offer, ranks in offers.with_ranks(_Usable) if ranks == group.everyone}
-        self._device = next((device for device in usable if device.type in kinds), None)
+    def __init__(self, group: Group, ranks: Sequence[int], devices: Sequence["torch.device"]) -> None:
+        self._group, self._ranks = group, ranks
+        self._device = _choose_device(group, devices) if len(ranks) == group.world else None
         self._on_device: torch.Tensor | None = None
 
     def __call__(self, buffer: memoryview) -> None:
@@ -49,14 +47,15 @@ class BulkGather:
             self._by_process_group(buffer, self._device)
 
     def _by_own_connections(self, buffer: memoryview) -> None:
-        channel, rank, world = self._group.channel, self._group.rank, self._group.world
-        size = len(buffer) // world
-        slots = [buffer[(rank - back) % world * size :][:size] for back in range(world)]  # in the order of arrival
+        channel, count, position = self._group.channel, len(self._ranks), self._ranks.index(self._group.rank)
+        before, after = self._ranks[position - 1], self._ranks[(position + 1) % count]
+        size = len(buffer) // count
+        slots = [buffer[(position - back) % count * size :][:size] for back in range(count)]  # in the order of arrival
         with closing(Workers("send")) as sender:
             sends: list[Future[None]] = []
-            for back in range(world - 1):
-                sends.append(sender.submit(partial(channel.send, (rank + 1) % world, slots[back])))
-                channel.receive((rank - 1) % world, slots[back + 1])
+            for back in range(count - 1):
+                sends.append(sender.submit(partial(channel.send, after, slots[back])))
+                channel.receive(before, slots[back + 1])
             with channel.broken_if_interrupted():
                 for send in sends:
                     send.result()
@@ -111,3 +110,11 @@ class BulkGather:
             work.wait()
             if carrier.is_cuda:
                 host.copy_(carrier)
+
+
+def _choose_device(group: Group, devices: Sequence["torch.device"]) -> "torch.device | None":
+    """Collective."""
+    usable = [device for device in devices if group.job and group.job.can_carry(device)]
+    offers = group.all_gather("choose a transport", lambda: [_Usable(device.type) for device in usable])
+    kinds = {offer.kind for offer, ranks in offers.with_ranks(_Usable) if ranks == group.everyone}
+    return next((device for device in usable if device.type in kinds), None)

@@ -59,14 +59,15 @@ class Pipeline:
                 self._free.append(buffer)
 
     def pass_around_ring(self, ring: Ring, all_gather: Callable[[memoryview], None]) -> None:
-        """`all_gather` is given a buffer with a slot for each rank, and fills those of the other ranks."""
+        """`all_gather` is given a buffer with a slot for each rank of the ring, and fills those of the others."""
         rank, slot_bytes = self._group.rank, ring.slot_blocks * ROOM_PER_BLOCK
+        position = list(ring.shares).index(rank)
         fetches = ring.fetches(rank)
         due = deque(gather for gather, _ in fetches)
         fetched = self._fetch([transfer for _, transfer in fetches])
         held: deque[tuple[Transfer, memoryview]] = deque()  # of this rank's share, until it has all been in a slot
         # One buffer is checked and copied from while the other is filled.
-        buffers = [aligned_buffer(self._group.world * slot_bytes) for _ in range(2)]
+        buffers = [aligned_buffer(len(ring.shares) * slot_bytes) for _ in range(2)]
         copying: list[list[Future[None]]] = [[], []]
 
         for number, slots in enumerate(ring.gathers()):
@@ -80,16 +81,16 @@ class Pipeline:
             gathered = buffers[number % 2]
             for future in copying[number % 2]:
                 self._group.wait(future)
-            for part, message in _messages(slots[rank], gathered[rank * slot_bytes :]):
+            for part, message in _messages(slots[position], gathered[position * slot_bytes :]):
                 self._chunks.copy_part(*held[0], part, message)
                 if part.stop == held[0][0].stop:
                     self._deliver(*held.popleft())
             all_gather(gathered)
             arrived = [
                 each
-                for owner, slot in enumerate(slots)
-                if owner != rank
-                for each in _messages(slot, gathered[owner * slot_bytes :])
+                for other, slot in enumerate(slots)
+                if other != position
+                for each in _messages(slot, gathered[other * slot_bytes :])
             ]
             copying[number % 2] = [
                 self._copiers.submit(partial(self._deliver_all, arrived[first::THREADS]))

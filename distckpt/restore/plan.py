@@ -1,7 +1,7 @@
 """The read plan: which blocks a rank needs, and who reads each for whom. Pure functions of plain data."""
 
 from bisect import bisect_right
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from functools import reduce
 from itertools import count, zip_longest
 from math import prod
@@ -110,21 +110,27 @@ def own_reads(needs: Needs, rank: int) -> list[Transfer]:
     ]
 
 
-def needed_by_all(needs: Iterable[tuple[Needs, Ranks]], everyone: Ranks) -> Needs:
-    found = {
-        shard: [(start, stop) for start, stop, ranks in _segments(wants) if ranks == everyone]
-        for shard, wants in _by_shard(needs).items()
-        if reduce(or_, (ranks for _, ranks in wants)) == everyone
-    }
-    return {shard: spans for shard, spans in found.items() if spans}
+def needed_together(needs: Iterable[tuple[Needs, Ranks]], everyone: Ranks) -> dict[Ranks, Needs]:
+    """The blocks that replicas need, or all ranks, by the exact set of ranks that needs them."""
+    found: dict[Ranks, Needs] = {}
+    for shard, wants in sorted(_by_shard(needs).items()):
+        groups = [ranks for _, ranks in wants]
+        if reduce(or_, groups) == everyone or any(ranks.bit_count() > 1 for ranks in groups):
+            for start, stop, ranks in _segments(wants):
+                found.setdefault(ranks, {}).setdefault(shard, []).append((start, stop))
+    return found
 
 
 def plan_transfers(
-    needs: Iterable[tuple[Needs, Ranks]], holders: Sequence[Ranks], rank: int, *, leave_out: Ranks = 0
+    needs: Iterable[tuple[Needs, Ranks]],
+    holders: Sequence[Ranks],
+    rank: int,
+    *,
+    leave_out: Collection[tuple[int, Ranks]] = (),
 ) -> list[Transfer]:
     """This rank's part in reading each needed block once and passing it along a chain of all who need it.
 
-    Blocks that exactly the ranks in `leave_out` need are no part of this plan.
+    For each (shard, ranks) in `leave_out`, the blocks that exactly those ranks need are no part of this plan.
 
     A block is read by a rank that needs it where one can, and such ranks take turns. Every rank's list follows one
     order, which rules out deadlock, and that order goes across shards first, so that all readers work at once.
@@ -137,7 +143,7 @@ def plan_transfers(
             continue
         column, turns = [], count(shard)
         for start, stop, receivers in _segments(wants):
-            if receivers == leave_out:
+            if (shard, receivers) in leave_out:
                 continue
             able = holders[shard] & receivers or holders[shard]
             readers = listed.get(able) or listed.setdefault(able, members(able))

@@ -110,15 +110,15 @@ class Shards:
                     far_part[shard] = spans
         gathered = group.all_gather("what is needed", lambda: [_Wants(sorted(part.items())) for part in far if part])
         wants = [(dict(each.spans), ranks) for each, ranks in gathered.with_ranks(_Wants)]
-        ring, chains = plan_exchange(wants, holders, group.rank, group.world)
+        rings, chains = plan_exchange(wants, holders, group.rank, group.world)
         alone = own_reads(own, group.rank)
 
-        for_ring = [transfer for _, transfer in ring.fetches(group.rank)] if ring else []
+        for_ring = [transfer for ring in rings for _, transfer in ring.fetches(group.rank)]
         longest = max((transfer.stop - transfer.start for transfer in (*for_ring, *chains, *alone)), default=0)
         remote = any(place is not None and places[place].shared for place in set(mine))
         with Pipeline(group, chunks, longest, remote=remote) as pipeline:
-            if ring:
-                pipeline.pass_around_ring(ring, BulkGather(group, devices))
+            for ring in rings:
+                pipeline.pass_around_ring(ring, BulkGather(group, list(ring.shares), devices))
             pipeline.pass_along_chains(chains)
             pipeline.read_alone(alone)
             pipeline.finish()

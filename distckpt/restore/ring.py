@@ -1,16 +1,17 @@
-"""The plan for the blocks that every rank needs. Pure functions of plain data.
+"""The plan for the blocks that many ranks need: all under DDP, or the replicas of a shard under HSDP.
 
-Each rank takes an equal share of the blocks, and a series of all-gathers brings all shares to all ranks. An all-gather
+Each of them takes an equal share of the blocks, and a series of all-gathers brings all shares to all. An all-gather
 runs around a ring and keeps every link busy, so the whole takes as long as one transfer at any number of ranks.
+These are pure functions of plain data.
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import zip_longest
 
 from distckpt.comm.ranks import Ranks, has, lowest, members
 from distckpt.format.shard import BLOCK
-from distckpt.restore.plan import CHUNK_BLOCKS, Needs, Transfer, chunks, count_blocks, needed_by_all, plan_transfers
+from distckpt.restore.plan import CHUNK_BLOCKS, Needs, Transfer, chunks, count_blocks, needed_together, plan_transfers
 
 GATHER_BLOCKS = (32 << 20) // BLOCK  # in one all-gather, if that is at least one for each rank
 SLOT_BLOCKS = (4 << 20) // BLOCK  # from one rank. gloo copies through a temporary, which malloc reuses if it is small.
@@ -18,9 +19,9 @@ SLOT_BLOCKS = (4 << 20) // BLOCK  # from one rank. gloo copies through a tempora
 
 @dataclass(frozen=True)
 class Ring:
-    """Equal on all ranks."""
+    """Equal on all of its ranks."""
 
-    shares: list[list[Transfer]]  # by rank: what it puts into the all-gathers, in order. It is the one receiver.
+    shares: dict[int, list[Transfer]]  # by rank, in order: what it puts into the all-gathers. It is the one receiver.
     slot_blocks: int  # how many blocks a rank puts into one all-gather
 
     def fetches(self, rank: int) -> list[tuple[int, Transfer]]:
@@ -29,7 +30,7 @@ class Ring:
         All ranks' lists follow one order, which rules out deadlock.
         """
         found = []
-        for owner, share in enumerate(self.shares):
+        for owner, share in self.shares.items():
             position = 0
             for transfer in share:
                 if rank in (owner, transfer.reader):
@@ -38,8 +39,8 @@ class Ring:
         return sorted(found, key=lambda fetch: fetch[0])
 
     def gathers(self) -> Iterator[tuple[list[Transfer], ...]]:
-        """For each all-gather, the parts of transfers that are in each rank's slot."""
-        return zip_longest(*map(self._slots, self.shares), fillvalue=[])
+        """For each all-gather, the parts of transfers that are in each rank's slot, in the order of `shares`."""
+        return zip_longest(*map(self._slots, self.shares.values()), fillvalue=[])
 
     def _slots(self, share: list[Transfer]) -> Iterator[list[Transfer]]:
         slot: list[Transfer] = []
@@ -59,24 +60,41 @@ class Ring:
 
 def plan_exchange(
     needs: Sequence[tuple[Needs, Ranks]], holders: Sequence[Ranks], rank: int, world: int
-) -> tuple[Ring | None, list[Transfer]]:
-    """A ring for what all ranks need, and this rank's part in chains for the rest.
-
-    There is no ring if the hops of a chain would move no more than a chunk between them.
-    """
+) -> tuple[list[Ring], list[Transfer]]:
+    """This rank's rings, the one of all ranks first, and its part in chains for all other blocks."""
     everyone = (1 << world) - 1
-    common = needed_by_all(needs, everyone)
-    if count_blocks(common) * (world - 1) <= CHUNK_BLOCKS:
-        return None, plan_transfers(needs, holders, rank)
-    return plan_ring(common, holders, world), plan_transfers(needs, holders, rank, leave_out=everyone)
+    rings = _choose_rings(needed_together(needs, everyone), holders, everyone)
+    in_rings = {(shard, ranks) for ranks, blocks in rings.items() for shard in blocks}
+    own = [plan_ring(rings[ranks], holders, ranks) for ranks in sorted(rings, reverse=True) if has(ranks, rank)]
+    return own, plan_transfers(needs, holders, rank, leave_out=in_rings)
 
 
-def plan_ring(needs: Needs, holders: Sequence[Ranks], world: int) -> Ring:
-    """A rank's share comes from storage that it can read, as far as that goes. Holders read the rest for it."""
-    quota = -(-count_blocks(needs) // world)
-    shares: list[list[Transfer]] = [[] for _ in range(world)]
-    room = [quota] * world
-    with_room: Ranks = (1 << world) - 1
+def _choose_rings(together: Mapping[Ranks, Needs], holders: Sequence[Ranks], everyone: Ranks) -> dict[Ranks, Needs]:
+    """A ring is worth its set-up where the hops of chains would move more than a chunk between them.
+
+    Rings that share a rank would have to take turns. So besides the ring of all ranks each is in at most one, which
+    takes only the shards that its own ranks can read.
+    """
+    readable = {
+        ranks: {shard: spans for shard, spans in needs.items() if holders[shard] & ranks}
+        for ranks, needs in together.items()
+    }
+    hops = {ranks: count_blocks(needs) * (ranks.bit_count() - 1) for ranks, needs in readable.items()}
+    chosen, taken = {}, 0
+    for ranks in sorted(hops, key=hops.__getitem__, reverse=True):
+        if hops[ranks] > CHUNK_BLOCKS and (ranks == everyone or not ranks & taken):
+            chosen[ranks] = readable[ranks]
+            if ranks != everyone:
+                taken |= ranks
+    return chosen
+
+
+def plan_ring(needs: Needs, holders: Sequence[Ranks], ranks: Ranks) -> Ring:
+    """A rank's share comes from storage that it can read, as far as that goes. Others of `ranks` read it the rest."""
+    shares: dict[int, list[Transfer]] = {rank: [] for rank in members(ranks)}
+    quota = -(-count_blocks(needs) // len(shares))
+    room = dict.fromkeys(shares, quota)
+    with_room = ranks
 
     def share_out(shard: int, start: int, stop: int, takers: Ranks) -> int:
         """Returns the first block for which the takers had no room."""
@@ -84,7 +102,7 @@ def plan_ring(needs: Needs, holders: Sequence[Ranks], world: int) -> Ring:
         while start < stop and takers & with_room:
             owner = lowest(takers & with_room)
             taken = min(room[owner], stop - start)
-            reader = _reader_for(owner, holders[shard])
+            reader = _reader_for(owner, holders[shard] & ranks)
             shares[owner] += [Transfer(shard, *chunk, reader, 1 << owner) for chunk in chunks(start, start + taken)]
             start += taken
             room[owner] -= taken
@@ -93,12 +111,12 @@ def plan_ring(needs: Needs, holders: Sequence[Ranks], world: int) -> Ring:
         return start
 
     left = []
-    for shard in sorted(needs, key=lambda shard: (holders[shard].bit_count(), shard)):  # the least choice first
+    for shard in sorted(needs, key=lambda shard: ((holders[shard] & ranks).bit_count(), shard)):  # least choice first
         for start, stop in needs[shard]:
             left.append((shard, share_out(shard, start, stop, holders[shard]), stop))
     for shard, start, stop in left:
         share_out(shard, start, stop, with_room)
-    return Ring(shares, max(1, min(quota, SLOT_BLOCKS, GATHER_BLOCKS // world)))
+    return Ring(shares, max(1, min(quota, SLOT_BLOCKS, GATHER_BLOCKS // len(shares))))
 
 
 def _reader_for(owner: int, holders: Ranks) -> int:

@@ -34,16 +34,18 @@ class Scatter:
         return [*(self._streams if len(self._streams) == 1 else ()), torch.device("cpu")]
 
     def needs(self) -> list[Needs]:
-        """In two parts, since all ranks tend to share the first: whole tensors that were stored once, and the rest."""
-        tensors, layouts = self._manifest.tensors, self._manifest.layouts
-        common = [
-            box.sizes == tensors[record].shape and len(layouts[tensors[record].layout].versions) == 1
-            for record, _, _, box in self._targets
-        ]
+        """In three parts, so that ranks can share the first two: whole tensors, slices, and a rank's own versions."""
+        parts = [self._part_of(target) for target in self._targets]
         return [
-            needs_of({shard: [e for e in found if common[e.target] == kind] for shard, found in self._extents.items()})
-            for kind in (True, False)
+            needs_of({shard: [e for e in found if parts[e.target] == part] for shard, found in self._extents.items()})
+            for part in ("whole", "slice", "own")
         ]
+
+    def _part_of(self, target: Target) -> str:
+        record = self._manifest.tensors[target.record]
+        if len(self._manifest.layouts[record.layout].versions) > 1:
+            return "own"
+        return "whole" if target.box.sizes == record.shape else "slice"
 
     def __call__(self, shard: int, offset: int, data: memoryview) -> None:
         """`data` is the shard's data from `offset`. Several threads may call this at once."""

@@ -1,4 +1,4 @@
-"""Blocks that every rank needs: the plan of the ring, and real ranks that pass them by the job's process group."""
+"""Blocks that many ranks need: the plan of the ring, and real ranks that pass them by the job's process group."""
 
 import random
 import shutil
@@ -10,13 +10,16 @@ from unittest import mock
 import pytest
 import torch
 import torch.distributed as dist
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.tensor import DTensor, Replicate, Shard
 
 from benchmarks.resume_clock import holders_on_local_disks, one_transfer, resume_seconds
 from distckpt import CheckpointError, CheckpointManager, PeerError
-from distckpt.comm.ranks import has, mask_of
+from distckpt.comm.ranks import has, mask_of, members
 from distckpt.comm.torch_groups import JobGroup
+from distckpt.restore.pipeline import Pipeline
 from distckpt.restore.plan import count_blocks, united
-from distckpt.restore.ring import plan_ring
+from distckpt.restore.ring import plan_exchange, plan_ring
 from tests.support.cuda import run_on_cuda
 from tests.support.faults import Job, die, flip, freeze, intercepted, saved, shards_of, weights_of
 from tests.support.ranks import run_ranks, try_ranks
@@ -34,7 +37,7 @@ def test_each_block_is_read_once_by_a_holder_and_the_shares_are_equal(seed):
     world, shards = draw.randint(2, 9), draw.randint(1, 6)
     holders = [mask_of(draw.sample(range(world), draw.randint(1, world))) for _ in range(shards)]
     needs = {s: united((at, at + draw.randint(1, 150)) for at in draw.sample(range(400), 3)) for s in range(shards)}
-    ring = plan_ring(needs, holders, world)
+    ring = plan_ring(needs, holders, mask_of(range(world)))
     gathers = list(ring.gathers())
 
     wanted = [(shard, block) for shard, spans in needs.items() for span in spans for block in range(*span)]
@@ -48,6 +51,36 @@ def test_each_block_is_read_once_by_a_holder_and_the_shares_are_equal(seed):
         for fetch in fetches:
             assert has(holders[fetch[1].shard], fetch[1].reader)
             assert fetch in ring.fetches(fetch[1].reader)
+
+
+@pytest.mark.parametrize("seed", range(30))
+def test_rings_and_chains_together_bring_each_rank_what_it_needs_once(seed):
+    draw = random.Random(seed)
+    world, shards = draw.randint(2, 9), draw.randint(1, 5)
+
+    def some_ranks():
+        return mask_of(draw.sample(range(world), draw.randint(1, world)))
+
+    holders = [some_ranks() for _ in range(shards)]
+    starts = [draw.randrange(300) for _ in range(6)]
+    needs = [({draw.randrange(shards): [(at, at + draw.randint(1, 150))]}, some_ranks()) for at in starts]
+    plans = [plan_exchange(needs, holders, rank, world) for rank in range(world)]
+    for rank, (rings, chains) in enumerate(plans):
+        wanted = {
+            (shard, block)
+            for part, ranks in needs
+            if has(ranks, rank)
+            for shard, (span,) in part.items()
+            for block in range(*span)
+        }
+        shares = [transfer for ring in rings for share in ring.shares.values() for transfer in share]
+        assert Counter(blocks([*shares, *(each for each in chains if has(each.receivers, rank))])) == Counter(wanted)
+        assert [len(ring.shares) == world for ring in rings] in ([], [True], [False], [True, False])
+        for ring in rings:
+            assert all(ring in plans[other][0] for other in ring.shares)
+            assert all(each.reader in ring.shares for share in ring.shares.values() for each in share)
+        for each in chains:
+            assert all(each in plans[other][1] for other in (each.reader, *members(each.receivers)))
 
 
 @pytest.mark.parametrize("world", [16, 100, 1024])
@@ -103,6 +136,31 @@ def from_other_disks(rank, root):
 
 def test_the_process_group_carries_a_resume_wherever_the_files_are(tmp_path):
     run_ranks(3, from_other_disks, tmp_path)
+
+
+def replicas_of_shards(rank, root):
+    mesh = init_device_mesh("cpu", (3, 2))
+    sharded, whole = weights_of(rank % 2 + 1, SIZE), weights_of(3, SIZE)
+    state = {"sharded": DTensor.from_local(sharded.clone(), mesh, [Replicate(), Shard(0)]), "whole": whole.clone()}
+    rings, pass_around_ring = [], Pipeline.pass_around_ring
+
+    def noted(pipeline, ring, all_gather):
+        rings.append(list(ring.shares))
+        pass_around_ring(pipeline, ring, all_gather)
+
+    with CheckpointManager(root / str(rank), state, copies=1) as manager:
+        manager.save(1)
+        state["sharded"].zero_()
+        state["whole"].zero_()
+        with mock.patch.object(Pipeline, "pass_around_ring", noted):
+            assert manager.resume() == 1
+    assert rings == [[0, 1, 2, 3, 4, 5], [rank % 2, rank % 2 + 2, rank % 2 + 4]]
+    assert torch.equal(state["sharded"].to_local(), sharded)
+    assert torch.equal(state["whole"], whole)
+
+
+def test_under_hsdp_the_replicas_of_each_shard_form_a_ring_of_their_own(tmp_path):
+    run_ranks(6, replicas_of_shards, tmp_path)
 
 
 def garbled(rank, root):
