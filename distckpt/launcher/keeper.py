@@ -15,7 +15,7 @@ from distckpt.errors import CheckpointError
 from distckpt.format.slot import read_contents
 from distckpt.launcher.keeping import ProcessId, check_same_user, keeper_name, receive, send
 from distckpt.run.slots import write_slots
-from distckpt.run.snapshots import tokens_in, withdraw
+from distckpt.run.snapshots import withdraw
 from distckpt.storage import open_storage
 
 POLL_SECONDS = 0.1
@@ -125,10 +125,7 @@ class Keeper:
         slots = self._slots_of(folder)
         try:
             if all(slot.finished for slot in slots):
-                storage = open_storage(slots[0].location)
-                for token in tokens_in(storage):
-                    if token.keeper == self._name:
-                        withdraw(storage, token)
+                withdraw(open_storage(slots[0].location), self._name)
             else:
                 self._write(slots)
         except (OSError, CheckpointError) as error:

@@ -111,7 +111,7 @@ def finish_own_keeper() -> list[str]:
     """For a launcher whose ranks have ended. Returns once its keeper has written what it holds, with any failures."""
     try:
         failures: list[str] = request(keeper_name(ProcessId.of(os.getpid())), None, "finish")[1]
-    except ConnectionError:
+    except (ConnectionError, PermissionError):  # no keeper of ours is listening
         return []
     return failures
 

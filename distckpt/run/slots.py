@@ -58,7 +58,7 @@ def _write_line(run: Run, token: Token, slots: Sequence[Contents]) -> None:
             if older.number < newest.number and older.id not in spared:
                 remove_snapshot(storage, older.folder)
     elif not written_steps(storage):
-        withdraw(storage, token)
+        withdraw(storage, token.keeper)
 
 
 def _worth_writing(slots: Sequence[Contents], checkpoints: Catalog) -> list[Note]:

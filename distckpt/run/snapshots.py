@@ -204,10 +204,12 @@ def remove_tokens(storage: Storage, spared: Collection[Token] = ()) -> None:
     storage.remove_folder(SNAPSHOTS)
 
 
-def withdraw(storage: Storage, token: Token) -> None:
+def withdraw(storage: Storage, keeper: str) -> None:
     """A keeper has nothing left to keep. Without any token, nothing else counts either."""
-    storage.remove(token.file)
-    if not tokens_in(storage):
+    own = [token for token in tokens_in(storage) if token.keeper == keeper]
+    for token in own:
+        storage.remove(token.file)
+    if own and not tokens_in(storage):
         raised = [item for item in _items_in(storage) if isinstance(item, Raised)]
         remove_written(storage, Inventory([], [], raised).given_up)
         remove_tokens(storage)

@@ -12,6 +12,7 @@ from distckpt.checkpointer.snapshots.layout import Node
 from distckpt.checkpointer.snapshots.slots import KeeperLink, Slot
 from distckpt.comm.host import host_id
 from distckpt.comm.ranks import Ranks, has, lowest, members
+from distckpt.errors import UnreachableError
 from distckpt.launcher import keeping
 from distckpt.launcher.keeping import ProcessId
 from distckpt.run.run import DIRECTORY, Location, Run
@@ -62,7 +63,11 @@ class Keepers:
         storage, group = self._run.storage, self._run.group
 
         def wait() -> None:
-            for token in tokens_in(storage) if self._run.leads_place else ():
+            try:
+                tokens = tokens_in(storage) if self._run.leads_place else []
+            except OSError as error:
+                raise UnreachableError(f"cannot list {storage.url}: {error}") from error
+            for token in tokens:
                 with suppress(ConnectionError, PermissionError):  # it has ended, or is another host's or user's
                     keeping.request(token.keeper, None, "wait")
                 while is_being_written(storage, token):
@@ -99,8 +104,8 @@ class Keepers:
         run.group.run_on_all("write the tokens", lambda: run.group.with_timeout(write_token))
         run.group.run_on_all("drop earlier snapshots", lambda: run.group.with_timeout(remove_others))
 
-    def withdraw(self, value: str) -> None:
+    def withdraw(self) -> None:
         """Not collective. A token that cannot be removed does no harm, and the next job removes it."""
         if self.leads:
             with suppress(OSError):
-                withdraw(self._run.storage, Token(value, self.link.name))
+                withdraw(self._run.storage, self.link.name)

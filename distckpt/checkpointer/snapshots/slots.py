@@ -130,7 +130,7 @@ class KeeperLink:
         """The slots that earlier ranks have left, each with the rank that had it. The caller closes them."""
         try:
             found, _ = keeping.request(self.name, self._timeout, "fetch", folder=self.folder)
-        except ConnectionError:
+        except (ConnectionError, PermissionError):  # no keeper of ours is listening
             return []
         return [(rank, Slot(purpose, descriptor)) for (rank, purpose), descriptor in found]
 

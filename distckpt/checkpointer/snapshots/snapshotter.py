@@ -220,7 +220,7 @@ class Snapshotter:
 
     def _free(self) -> None:
         self._is_on = False
-        self._keepers.withdraw(self._notes.token)
+        self._keepers.withdraw()
         self._slots.close(free=True)
 
     def _mark_if_raised_at_once(self) -> None:
