@@ -162,7 +162,8 @@ class Mirror:
         failures = {}
         for index in reversed(range(len(ours))):
             commit = ours[index]
-            if (index in due or commit.id in in_mirror.folders) and commit.id not in self._rotten:
+            was_uploaded = commit.id in in_mirror.folders or self._lost_manifest(catalog, commit, MIRROR)
+            if (index in due or was_uploaded) and commit.id not in self._rotten:
                 try:
                     self._synchronize(catalog, commit, lineage, unchanged)
                 except CorruptCheckpointError as error:
@@ -190,8 +191,12 @@ class Mirror:
         """Make the mirror's copy whole, and repair the directory's from it. Raises if a shard has no good copy."""
         run, damaged = self._run, self._damaged.get(commit.id, {})
         on_disks = any(run.places[place].tier == DIRECTORY for place in catalog.manifest_holders(commit))
-        to_upload = needs_replication(run, catalog, commit, _IN_MIRROR, damaged)
-        if not on_disks or not (to_upload or self._lacks_locally(catalog, commit, damaged)):
+        to_upload = on_disks and needs_replication(run, catalog, commit, _IN_MIRROR, damaged)
+        if on_disks:
+            to_repair = self._lacks_locally(catalog, commit, damaged)
+        else:
+            to_repair = self._lost_manifest(catalog, commit, DIRECTORY) and catalog.is_whole(commit)
+        if not (to_upload or to_repair):
             return
         if run.group.on_any_rank("lease the checkpoint", lambda: not self.leases.acquire(commit.id)):
             return  # retention took it, so a newer one is on its way
@@ -208,7 +213,7 @@ class Mirror:
                 found = replicate(stored, _IN_MIRROR, damaged, on_bytes=meter.add, around_manifests=guard).damaged
             self.upload_seconds = time.monotonic() - began
             self._monitor.emit("mirrored", commit.step, mirror=self._remote.storage.url, seconds=self.upload_seconds)
-        if found or self._lacks_locally(catalog, commit, damaged):
+        if found or to_repair:
             self._repair_locally(stored, damaged | found)
         self._damaged.pop(commit.id, None)
 
@@ -226,6 +231,11 @@ class Mirror:
             not any(places[place].tier == DIRECTORY and (number, place) not in damaged for place in holders)
             for number, holders in enumerate(catalog.holders(commit))
         )
+
+    def _lost_manifest(self, catalog: Catalog, commit: Commit, tier: int) -> bool:
+        """Whether the tier has shards of the commit beside a damaged manifest."""
+        folders = [catalog.listings[disk].get(catalog.folders[commit.id]) for disk in self._run.only(tier).disks]
+        return any(each and each.problem and not each.fatal and commit.id in each.shards for each in folders)
 
     def _repair_locally(self, stored: StoredCheckpoint, damaged: Damage) -> None:
         try:

@@ -25,6 +25,16 @@ def test_the_disks_and_the_mirror_repair_each_other(tmp_path, home, harm):
     open_checkpoint(tmp_path / home).verify()
 
 
+@pytest.mark.parametrize("step", [1, 2])
+@pytest.mark.parametrize("home", ["run", "mirror"])
+def test_a_damaged_manifest_is_repaired_from_the_other_home(tmp_path, home, step):
+    for each in 1, 2:
+        saved(tmp_path / "run", each, mirror=tmp_path / "mirror")
+    flip(step_path(tmp_path / home, step) / "manifest.json")
+    assert resumed(tmp_path / "run", mirror=tmp_path / "mirror") == 2
+    open_checkpoint(tmp_path / home, step).verify()
+
+
 def test_a_local_copy_that_an_upload_finds_damaged_is_repaired(tmp_path):
     run_ranks(2, save_on_nodes, tmp_path, 1)
     flip(shards_of(tmp_path / "0", 1)[0])
