@@ -1,6 +1,6 @@
 """What the ranks find when they lay a checkpoint over their states, and the one error that lists all mismatches."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -48,7 +48,8 @@ def findings_of(binding: Binding) -> Iterator[object]:
     yield _Frozen(plan.frozen)
 
 
-def raise_mismatches(findings: Gathered, manifest: Manifest, group: Group) -> None:
+def raise_mismatches(findings: Gathered, manifest: Manifest, group: Group, own_names: Mapping[str, str]) -> None:
+    """`own_names` has the user's names for the entries that `rename` gave the checkpoint's."""
     problems = [
         problem.text if ranks == group.everyone else f"{problem.text} ({describe(ranks)})"
         for problem, ranks in findings.with_ranks(_Problem)
@@ -77,7 +78,7 @@ def raise_mismatches(findings: Gathered, manifest: Manifest, group: Group) -> No
 
     entries = {message.entry for message in findings.distinct(_Mismatched)}
     entries |= {entry for entry in manifest.entries for name in to_skip + changed if name.startswith(f"{entry}/")}
-    if entries:
+    if entries := {own_names.get(entry, entry) for entry in entries}:
         remedies.append(
             f"To leave an entry as it is, pass skip={sorted(entries)}. To load only what fits, use load_weights"
         )

@@ -147,7 +147,7 @@ class StateLoader:
             yield _Entries(list(wanted.state), live.has_optimizer())
 
         findings = group.all_gather("bind", bind)
-        raise_mismatches(findings, manifest, group)
+        raise_mismatches(findings, manifest, group, wanted.own_names)
         loaded = {name: trees[name] for name in live.entries if name in trees and name not in wanted.skip}
         return _Bound(look, loaded, plan, steps, findings.distinct(_Entries))
 

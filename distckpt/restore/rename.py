@@ -14,6 +14,7 @@ class Pass(NamedTuple):
 
     state: Mapping[str, object]
     skip: Collection[str]
+    own_names: Mapping[str, str] = {}  # what the user calls the entries of `state`, by the checkpoint's names
 
 
 def check_rename(state: Mapping[str, object], rename: object) -> None:
@@ -44,7 +45,8 @@ def passes(group: Group, state: Mapping[str, object], skip: Collection[str], ren
         keys = {name: saved for saved, name in takers.items()}
         others = {name: f"{name} (here)" if name in takers else name for name in state if name not in keys}
         renamed = {keys.get(name) or others[name]: obj for name, obj in state.items()}
-        found.append(Pass(renamed, [*others.values(), *(name for name in not_entries if name not in renamed)]))
+        skipped = [*others.values(), *(name for name in not_entries if name not in renamed)]
+        found.append(Pass(renamed, skipped, takers))
         left = [name for name in left if name not in keys]
         if not group.on_any_rank("entries left", partial(bool, left)):
             return found

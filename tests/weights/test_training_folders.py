@@ -197,6 +197,6 @@ def test_entries_of_a_distckpt_run_are_found_under_the_names_given(tmp_path):
         take_over(state, tmp_path / "old", rename={"optimizer": "adam"})
     # The entry that does not fit is the second to take "model".
     state = {"model": net(6), "teacher": torch.nn.Linear(1, 1)}
-    with pytest.raises(distckpt.StateMismatchError):
+    with pytest.raises(distckpt.StateMismatchError, match=r"skip=\['teacher'\]"):
         take_over(state, tmp_path / "old", rename={"teacher": "model"})
     assert_same(state["model"], net(6))
