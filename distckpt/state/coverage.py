@@ -10,7 +10,7 @@ from distckpt.state import internals
 from distckpt.state.encode import Leaf
 from distckpt.state.identity import storage_of
 from distckpt.state.live import Live
-from distckpt.state.nodes import live_children, tensors_in
+from distckpt.state.nodes import attributes_of, tensors_in
 from distckpt.state.optimizers import groups_of, shape_of
 from distckpt.state.wording import abridged
 
@@ -49,7 +49,7 @@ def _held_storages(live: Live, leaves: Sequence[Leaf]) -> set[object]:
     # A wrapper may return copies of its model's parameters.
     for _, obj in live.of_kind("stateful"):
         shapes = {shape_of(tensor) for _, tensor in tensors_in(live.state_if_any(obj), "")}
-        for _, module in _attributes(obj, nn.Module):
+        for _, module in attributes_of(obj, nn.Module):
             held += [parameter for parameter in module.parameters() if shape_of(parameter) in shapes]
     return set(map(storage_of, held))
 
@@ -60,7 +60,7 @@ def _unsaved_inner_optimizers(live: Live, optimizers: list[tuple[str, Any]]) -> 
     for path, optimizer in optimizers:
         if getattr(type(optimizer), "state_dict", None) is not torch.optim.Optimizer.state_dict:
             continue
-        for name, inner in _attributes(optimizer, torch.optim.Optimizer):
+        for name, inner in attributes_of(optimizer, torch.optim.Optimizer):
             if id(inner.state) not in saved and not internals.has_state_dict_hooks(optimizer):
                 yield (
                     f"{path}.{name} is an optimizer that no entry holds, so a resume starts it afresh. "
@@ -77,12 +77,3 @@ def _empty_modules(live: Live) -> Iterator[str]:
         is_metric = any(name.startswith("torchmetrics.") for name in internals.lineage(type(view.module)))
         remedy = "Call persistent(True) on the metric" if is_metric else "Keep what it must remember in buffers"
         yield f"{path} saves nothing, so a resume starts it afresh: its state_dict() is empty. {remedy}"
-
-
-def _attributes(obj: object, kind: type) -> Iterator[tuple[str, Any]]:
-    """The attributes of this type, and such items of attributes that are lists or dicts."""
-    for name, value in getattr(obj, "__dict__", {}).items():
-        if isinstance(value, kind):
-            yield name, value
-        else:
-            yield from ((f"{name}[{key!r}]", v) for key, v in live_children(value).items() if isinstance(v, kind))

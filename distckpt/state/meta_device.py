@@ -5,20 +5,23 @@ those. It also unties tied weights. Both would go unnoticed, so a checkpoint kee
 """
 
 import math
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch.utils.weak import WeakIdKeyDictionary
 
+from distckpt.errors import StateMismatchError
 from distckpt.format.trees import Node
 from distckpt.state import internals
 from distckpt.state.identity import place_of
 from distckpt.state.modules import ModuleView
-from distckpt.state.nodes import children_of, dense_name, items_of
+from distckpt.state.nodes import attributes_of, children_of, dense_name, items_of, tensors_in
 from distckpt.state.targets import Targets
 from distckpt.state.wording import abridged
 
+_GIVE_MEMORY = "build the model with real memory, or call to_empty()"
 _SAMPLES = 1024
 _TOLERANCE = 0.02  # another device or dtype computes other last bits
 
@@ -36,7 +39,6 @@ _seen: Any = WeakIdKeyDictionary()
 
 def advice(view: ModuleView) -> str:
     """How to give this model memory."""
-    text = "build the model with real memory, or call to_empty()"
     undone = []
     if buffers := list(_non_persistent_buffers(view)):
         undone.append(f"initialise the non-persistent buffers, which no checkpoint holds ({abridged(buffers)})")
@@ -44,7 +46,7 @@ def advice(view: ModuleView) -> str:
     ties = [(name, first_names.setdefault(id(parameter), name)) for name, parameter in view.parameters.items()]
     if tied := [f"{name} to {first}" for name, first in ties if name != first]:
         undone.append(f"tie the weights again ({abridged(tied)})")
-    return f"{text} and then {' and '.join(undone)}" if undone else text
+    return f"{_GIVE_MEMORY} and then {' and '.join(undone)}" if undone else _GIVE_MEMORY
 
 
 def problem_of(view: ModuleView, saved: dict[str, Node], path: str) -> str | None:
@@ -55,9 +57,26 @@ def problem_of(view: ModuleView, saved: dict[str, Node], path: str) -> str | Non
         if isinstance(value, torch.Tensor) and value.is_meta and dense_name(saved.get(name))
         if not view.sizes_itself(name)
     ]
-    if not names:
-        return None
-    return f"{abridged(names)} {'is' if len(names) == 1 else 'are'} on the meta device: {advice(view)}"
+    return _on_meta(names, advice(view)) if names else None
+
+
+def load_into(obj: Any, current: Any, saved: Any, path: str) -> None:
+    """Call `load_state_dict` of an object whose state is `current`, and raise if it copied values into meta tensors.
+
+    That cannot be known before, since it may assign them instead.
+    """
+    empty = {name for name, tensor in tensors_in(current, path) if tensor.is_meta}
+    given = {name for name, tensor in tensors_in(saved, path) if name in empty and not tensor.is_meta} if empty else ()
+    obj.load_state_dict(saved)
+    if not given:
+        return
+    if lost := [name for name, tensor in tensors_in(obj.state_dict(), path) if name in given and tensor.is_meta]:
+        modules = [module for _, module in attributes_of(obj, torch.nn.Module)]
+        raise StateMismatchError(_on_meta(lost, advice(ModuleView(modules[0])) if modules else _GIVE_MEMORY))
+
+
+def _on_meta(names: list[str], remedy: str) -> str:
+    return f"{abridged(names)} {'is' if len(names) == 1 else 'are'} on the meta device: {remedy}"
 
 
 def watch_constants(view: ModuleView) -> dict[str, torch.Tensor]:
@@ -94,12 +113,15 @@ def warnings_for(view: ModuleView, nodes: dict[str, Node], magnitudes: dict[str,
             f"{path}: the non-persistent buffers {abridged(names)} had other values when it was saved, and no "
             "checkpoint holds them. After to_empty() they are uninitialised: compute them again"
         )
-    if names := _untied(view, nodes):
-        warnings.append(
-            f"{path}: {abridged(names)} were tied when it was saved, but are not here, so they will train apart. "
-            "to_empty() unties weights: tie them again before the optimizer is made"
-        )
-    return warnings
+    return warnings + _untied(view.parameters, nodes, path)
+
+
+def warnings_for_wrapper(obj: object, pairs: list[tuple[torch.Tensor, Node]], path: str) -> list[str]:
+    """For an object that holds modules. `pairs` are the tensors of its state, each with its saved node."""
+    held = [item for _, module in attributes_of(obj, torch.nn.Module) for item in module.named_parameters()]
+    saved = {place_of(live): node for live, node in pairs} if held else {}
+    nodes = {name: saved.get(place_of(parameter)) for name, parameter in held}
+    return _untied(dict(held), nodes, path)
 
 
 def saved_magnitudes(view: ModuleView, summaries: Node, targets: Targets) -> dict[str, Node]:
@@ -121,15 +143,20 @@ def _changed_constants(view: ModuleView, magnitudes: dict[str, torch.Tensor]) ->
     ]
 
 
-def _untied(view: ModuleView, nodes: dict[str, Node]) -> list[str]:
+def _untied(parameters: Mapping[str, torch.Tensor], nodes: dict[str, Node], path: str) -> list[str]:
     first_names: dict[str, str] = {}
     pairs = []
-    for name, parameter in view.parameters.items():
+    for name, parameter in parameters.items():
         if stored := dense_name(nodes.get(name)):
             first = first_names.setdefault(stored, name)
-            if first != name and place_of(view.parameters[first]) != place_of(parameter):
+            if first != name and place_of(parameters[first]) != place_of(parameter):
                 pairs.append(f"{first} and {name}")
-    return pairs
+    if not pairs:
+        return []
+    return [
+        f"{path}: {abridged(pairs)} were tied when it was saved, but are not here, so they will train apart. "
+        "to_empty() unties weights: tie them again before the optimizer is made"
+    ]
 
 
 def _non_persistent_buffers(view: ModuleView) -> dict[str, torch.Tensor]:

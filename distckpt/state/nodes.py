@@ -69,6 +69,15 @@ def live_children(value: Any) -> Mapping[Any, Any]:
     return value if isinstance(value, dict) else {}
 
 
+def attributes_of(obj: object, kind: type) -> Iterator[tuple[str, Any]]:
+    """The attributes of this type, and such items of attributes that are lists or dicts."""
+    for name, value in getattr(obj, "__dict__", {}).items():
+        if isinstance(value, kind):
+            yield name, value
+        else:
+            yield from ((f"{name}[{key!r}]", v) for key, v in live_children(value).items() if isinstance(v, kind))
+
+
 def tensors_in(value: Any, path: str, searched: set[int] | None = None) -> Iterator[tuple[str, torch.Tensor]]:
     """The tensors in nested dicts, lists and tuples, with their paths. A container counts only where it is first."""
     searched = set() if searched is None else searched

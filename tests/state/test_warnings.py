@@ -127,6 +127,34 @@ def test_what_to_empty_leaves_undone(tmp_path, caplog):
     assert "embed.weight and head.weight were tied" in ties
 
 
+class Assigning(Wrapper):
+    def load_state_dict(self, state):
+        self.model.load_state_dict(state, assign=True)
+
+
+def test_a_wrapped_model_from_the_meta_device(tmp_path, caplog):
+    def tied(device):
+        model = nn.Sequential(nn.Linear(2, 2, device=device), nn.Linear(2, 2, device=device))
+        model[1].weight = model[0].weight
+        return model
+
+    save(tmp_path, {"model": Wrapper(source := tied("cpu"))})
+    torch.save({"model": source.state_dict()}, tmp_path / "old.pt")
+    for load in CheckpointManager.resume, lambda manager: manager.load(tmp_path / "old.pt"):
+        with (
+            CheckpointManager(tmp_path, {"model": Wrapper(tied("meta"))}) as manager,
+            pytest.raises(distckpt.StateMismatchError, match="on the meta device"),
+            pytest.warns(match="meta"),
+        ):
+            load(manager)
+        with CheckpointManager(tmp_path, {"model": Assigning(model := tied("meta"))}) as manager:
+            load(manager)
+        assert torch.equal(model[1].weight, source[0].weight)
+    resume(tmp_path, {"model": Wrapper(tied("cpu"))})
+    resume(tmp_path, {"model": Wrapper(tied("meta").to_empty(device="cpu"))})
+    assert "0.weight and 1.weight were tied" in only_warning(caplog)
+
+
 class Cosine:
     """No `LRScheduler`: as in timm, its state is its attributes."""
 

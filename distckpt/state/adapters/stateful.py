@@ -8,7 +8,7 @@ import torch
 from torch.optim.swa_utils import SWALR
 
 from distckpt.format.trees import Node, tag_of
-from distckpt.state import settings
+from distckpt.state import meta_device, settings
 from distckpt.state.adapters.base import Adapter
 from distckpt.state.adapters.optimizers import bind_optimizer, encode_optimizer
 from distckpt.state.identity import storage_of
@@ -69,6 +69,8 @@ class StatefulAdapter(Adapter):
             plan.lend((live, saved) for live, saved in pairs if storage_of(live) not in binding.module_storages)
         for live, saved in pairs:
             plan.refer(live, saved)
+        for warning in meta_device.warnings_for_wrapper(obj, pairs, path):
+            plan.warn(warning)
 
         inner_steps: list[Finish] = []
         if holds_objects(tree):
@@ -82,7 +84,7 @@ class StatefulAdapter(Adapter):
             saved = build()
             for warning in note_overrides(saved):
                 plan.warn(warning)
-            obj.load_state_dict(saved)
+            meta_device.load_into(obj, current, saved, path)
 
         return finish
 
