@@ -165,3 +165,8 @@ def quantized(integers: torch.Tensor, dtype: torch.dtype, shape: torch.Size, *pa
     # The only way in for the 2- and 4-bit types, which pack several elements into a byte.
     torch.empty(0, dtype=integers.dtype).set_(result.untyped_storage()).copy_(integers.reshape(-1))
     return result
+
+
+def empty_wrapper(cls: Any, shape: Any, dtype: torch.dtype) -> torch.Tensor:
+    """An instance of a tensor subclass that has no memory and no attributes. Its constructor does not run."""
+    return torch.Tensor._make_wrapper_subclass(cls, shape, dtype=dtype)

@@ -1,7 +1,7 @@
 """Other people's checkpoints: where they are, what format they have, and how their names fit a model."""
 
 from distckpt.weights.fetch.schemes import is_fetched, register_scheme
-from distckpt.weights.formats.pickles import Opaque
+from distckpt.weights.formats.opaque import Opaque
 from distckpt.weights.load import import_state, load_weights
 from distckpt.weights.report import LoadReport
 from distckpt.weights.request import match_suffixes

@@ -11,7 +11,7 @@ from distckpt.errors import CheckpointError
 from distckpt.state.lazy import LazyTensor
 from distckpt.weights.formats import limits
 from distckpt.weights.formats.blobs import ComputedTensor
-from distckpt.weights.formats.pickles import Opaque
+from distckpt.weights.formats.opaque import Opaque
 from distckpt.weights.formats.torchfiles import as_state_dict
 
 Entry = str | Sequence[str] | None
@@ -76,9 +76,17 @@ def choose(tree: Any, entry: Entry, label: str) -> Keys:
 
 def candidates(tree: Any) -> list[Keys]:
     """Where there are state dicts. A tensor or two beside one (a loss, a generator's state) do not make another."""
-    found = {keys: names for keys, node in walk(tree) if (names := _weight_names(node)) and not is_flat_optimizer(node)}
+    nodes = {keys: node for keys, node in walk(tree) if not is_flat_optimizer(node)}
+    found = {keys: names for keys, node in nodes.items() if (names := _weight_names(node))}
     parents = {keys[:depth] for keys in found for depth in range(len(keys))}
-    return [keys for keys, names in found.items() if keys not in parents or any("." in name for name in names)]
+
+    def is_state_dict(keys: Keys) -> bool:
+        if keys not in parents:
+            return keys in found
+        # A module's own state dict has dicts in it where its weights are tensor subclasses.
+        return hasattr(nodes.get(keys), "_metadata") or any("." in name for name in found.get(keys, ()))
+
+    return list(filter(is_state_dict, nodes))
 
 
 def merged_chunks(node: Any) -> dict[str, Any] | None:

@@ -2,7 +2,7 @@
 
 import glob
 from collections.abc import Collection, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -12,11 +12,13 @@ from distckpt.errors import InvalidArgumentError, StateMismatchError
 from distckpt.state import meta_device
 from distckpt.state.lazy import LazyTensor
 from distckpt.state.modules import ModuleView
+from distckpt.state.subclasses import is_wrapper
 from distckpt.state.tensors import box_of, is_dtensor
 from distckpt.state.wrappers import Trainable
-from distckpt.weights import names
-from distckpt.weights.formats.blobs import StoredTensor
+from distckpt.weights import entries, names
+from distckpt.weights.formats.blobs import StoredTensor, parsing
 from distckpt.weights.hooks import awaits_buffer, dry_run_load_hooks, stays_unread
+from distckpt.weights.importing.objects import rebuilt
 from distckpt.weights.libraries import peft, transformers
 from distckpt.weights.report import Extras, LoadReport
 from distckpt.weights.source import Source, Weights, materialized, refuse_opaque
@@ -61,7 +63,9 @@ def match_weights(view: ModuleView, weights: Weights, source: Source, ignore: Se
     """Names that fit the `ignore` patterns may be missing or extra."""
     weights = weights.moved(names.aligned(weights.names, view.state))
     weights = transformers.convert(view, peft.convert(view, weights))
+    weights = _with_subclasses(view, weights, source.label)
     wanted = view.state | {name: None for name in weights.state if awaits_buffer(view, name)}
+    wanted |= {name: None for name in view.scales if view.sizes_itself(name)}  # so that any length fits
     differing = (weights.state.keys() ^ wanted.keys()) | _mismatched(weights.state, wanted).keys()
     hooks = dry_run_load_hooks(view, weights, differing)
     offered = hooks.state
@@ -104,6 +108,20 @@ def match_weights(view: ModuleView, weights: Weights, source: Source, ignore: Se
     return WeightMatch(view, weights, report, used, frozenset(handed), frozen, wrongly_tied)
 
 
+def _with_subclasses(view: ModuleView, weights: Weights, label: str) -> Weights:
+    """A pickled tensor subclass is rebuilt for a tensor of the model that is of its class, and not sharded."""
+    found = {}
+    for name, value in weights.state.items():
+        live = view.state.get(name)
+        if entries.is_odd_tensor(value) and is_wrapper(live) and not is_dtensor(live):
+            with parsing(label):
+                found[name] = rebuilt(value)
+            if is_wrapper(found[name]) and type(found[name]) is not type(live):
+                kinds = f"a {type(live).__name__} here and a {type(found[name]).__name__} in {label}"
+                raise StateMismatchError(f"{name} is {kinds}: quantize or convert it in the same way before loading.")
+    return replace(weights, state=weights.state | found)
+
+
 def read_while_matching(view: ModuleView, weights: Weights) -> list[Any]:
     """The values of which `match_weights` needs more than the shape, for a reader that must fetch them beforehand."""
     values = [value for value in weights.state.values() if not stays_unread(value)]
@@ -113,7 +131,8 @@ def read_while_matching(view: ModuleView, weights: Weights) -> list[Any]:
 def untrained(module: object, view: ModuleView) -> list[str]:
     """Patterns for the names that a `Trainable` does not expect a file to have."""
     parameters = view.parameters if isinstance(module, Trainable) else {}
-    return [glob.escape(name) for name, parameter in parameters.items() if not parameter.requires_grad]
+    frozen = {name for name, parameter in parameters.items() if not parameter.requires_grad}
+    return [glob.escape(name) for name in view.state if view.scales.get(name, name) in frozen]
 
 
 def _has_values(view: ModuleView, name: str) -> bool:

@@ -6,7 +6,7 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
-from distckpt.weights.formats.pickles import Opaque
+from distckpt.weights.formats.opaque import Opaque
 from distckpt.weights.source import materialized
 
 Shape = tuple[int, ...]

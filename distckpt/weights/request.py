@@ -10,6 +10,7 @@ from torch import nn
 
 from distckpt.errors import InvalidArgumentError, StateMismatchError
 from distckpt.state.modules import ModuleView
+from distckpt.state.subclasses import is_wrapper
 from distckpt.state.wrappers import Trainable, unwrap
 from distckpt.weights import names
 from distckpt.weights.entries import Entry
@@ -61,13 +62,9 @@ class Request:
         # `from_pretrained` takes an encoder out of a checkpoint that has the heads of other tasks too.
         unexpected = [name for name in report.unexpected if not transformers.is_other_head(match.view, name)]
         if self.strict and (report.missing or report.mismatched or unexpected):
-            other_base = (
-                "\nFrozen parameters were not saved, and have other values here. Load the same base model first."
-                if match.frozen.keys() & set(report.missing)
-                else ""
-            )
+            cause = _cause_of_missing(match, report)
             raise StateMismatchError(
-                f"{label} does not fit the model, which is unchanged:\n{replace(report, loaded=[])}{other_base}\n"
+                f"{label} does not fit the model, which is unchanged:\n{replace(report, loaded=[])}{cause}\n"
                 "Pass strict=False to load what fits, or use `ignore`, `prefix` or `rename`."
             )
 
@@ -113,6 +110,15 @@ def _transformed(weights: Weights, transform: Transform) -> Weights:
 def _lazy(value: Any) -> Any:
     value = torch.from_numpy(value.copy()) if isinstance(value, np.ndarray) else value
     return ComputedTensor.of(value.detach()) if isinstance(value, torch.Tensor) else value
+
+
+def _cause_of_missing(match: WeightMatch, report: LoadReport) -> str:
+    if match.frozen.keys() & set(report.missing):
+        return "\nFrozen parameters were not saved, and have other values here. Load the same base model first."
+    holders = {name.rpartition(".")[0] for name in report.unexpected}
+    if any(name in holders and is_wrapper(match.view.state.get(name)) for name in report.missing):
+        return "\nThese are the inner tensors of a tensor subclass. `manager.load` puts them together from a run."
+    return ""
 
 
 def _advice(match: WeightMatch) -> str:

@@ -19,7 +19,7 @@ from distckpt.weights.fetch.schemes import Found, locate
 from distckpt.weights.formats import training
 from distckpt.weights.formats.blobs import parsing
 from distckpt.weights.formats.files import SINGLE, read_files
-from distckpt.weights.formats.pickles import DICTS, Opaque, RecordedDict
+from distckpt.weights.formats.opaque import DICTS, Opaque, RecordedDict
 from distckpt.weights.names import Origins
 
 
@@ -78,12 +78,18 @@ class Source:
 
     def weights(self, entry: entries.Entry = None) -> Weights:
         """Under the file's own names, less what its kind of file is known to carry in vain."""
-        return (self._with_chunks_merged() if entry is None and self.format == "distckpt" else self)._weights(entry)
+        return (self._with_chunks_merged(entry) if self.format == "distckpt" else self)._weights(entry)
 
-    def _with_chunks_merged(self) -> "Source":
-        """An entry that lists the chunks of a pipeline's model, which have no name in common, is one state dict."""
+    def _with_chunks_merged(self, entry: entries.Entry) -> "Source":
+        """An entry that lists the chunks of a pipeline's model, which have no name in common, is one state dict.
+
+        It stays a list if `entry` names one of the chunks, as in "model.0".
+        """
+        paths = [entry] if isinstance(entry, str | int) else entry or []
         tree, frozen = dict(self.tree), dict(self.frozen)
         for name, chunks in self.tree.items():
+            if any(re.match(rf"{re.escape(name)}\.\d+(\.|$)", str(path)) for path in paths):
+                continue
             if (merged := entries.merged_chunks(chunks)) is not None:
                 tree[name] = merged
                 in_chunk = re.compile(rf"(?<=^{re.escape(name)}/)\d+/")

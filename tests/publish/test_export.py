@@ -13,7 +13,7 @@ import pytest
 import safetensors.torch
 import torch
 
-from distckpt import CheckpointError
+from distckpt import CheckpointError, CheckpointManager
 from distckpt.publish import export, publish
 from tests.support.ranks import run_ranks
 
@@ -284,3 +284,17 @@ def test_publishing_names_the_file_by_its_hash_and_keeps_nothing_private(source,
     assert publish(tmp_path / "other.pth", tmp_path / "out" / name) == file
     assert list(file.parent.iterdir()) == [file]
     assert file.stat().st_mode == source.stat().st_mode
+
+
+def save_interleaved_chunks(rank, folder):
+    layers = {str(number): torch.nn.ParameterDict({"w": torch.full((2,), float(number))}) for number in range(4)}
+    chunks = [torch.nn.ModuleDict({name: layers[name]}) for name in ("02", "13")[rank]]
+    with CheckpointManager(folder, {"model": chunks, "ema": chunks}) as manager:
+        manager.save(1)
+
+
+def test_pipeline_chunks_are_exported_as_one_model(tmp_path):
+    run_ranks(2, save_interleaved_chunks, tmp_path / "run")
+    for entry, numbers in (None, range(4)), ("ema", range(4)), ("model.1", [2, 3]):
+        export(tmp_path / "run", tmp_path / "out", entry=entry)
+        assert_same(load_folder(tmp_path / "out"), {f"{n}.w": torch.full((2,), float(n)) for n in numbers})

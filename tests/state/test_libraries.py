@@ -68,6 +68,16 @@ def test_qlora_whole_and_with_trainable(tmp_path, quantization, told):
         resume(tmp_path / folder, state)
     assert not told
 
+    # From torch.save: a whole model onto another base, and an adapter alone.
+    saved = state["model"].state_dict()
+    adapter = {name: value for name, value in saved.items() if "lora_" in name}
+    for base, wrap, weights in (2, lambda model: model, saved), (1, distckpt.Trainable, adapter):
+        torch.save({"model": weights}, tmp_path / "old.pt")
+        entry = setup(4, base, wrap)[0]["model"]
+        with distckpt.CheckpointManager(tmp_path / "taken", {"model": entry}) as manager:
+            manager.load(tmp_path / "old.pt")
+        assert_same(getattr(entry, "module", entry).state_dict(), saved)
+
 
 def training(make_optimizer, wrap=lambda model: model):
     def setup(seed):

@@ -203,3 +203,22 @@ def test_galore_continues_exactly_once_its_projector_is_registered(tmp_path):
     expected = train(*run, 3)["model"]
     resume(tmp_path, (other := make(2))[1])
     assert_same(train(*other, 3)["model"], expected)
+
+
+def test_a_subclass_in_a_torch_save_file_is_taken_over(tmp_path):
+    file, expected = tmp_path / "old.pt", spelled_out(scaled(3))
+    torch.save({"model": holding(scaled(3)).state_dict(), "extras": {"held": [scaled(3)]}}, file)
+    state = {"model": holding(scaled(1)), "extras": {}}
+    with distckpt.CheckpointManager(tmp_path / "run", state) as manager:
+        manager.load(file)
+    distckpt.load_weights(other := holding(scaled(1)), file)
+    for found in state["model"].weight, state["extras"]["held"][0], other.weight:
+        assert_same(spelled_out(found), expected)
+    with pytest.raises(distckpt.CheckpointError, match=r"weight in .* does not rebuild"):
+        distckpt.load_weights(nn.Linear(3, 2), file)
+
+
+def test_load_weights_says_what_puts_a_runs_subclass_together(tmp_path):
+    save(tmp_path, {"model": holding(scaled(3))})
+    with pytest.raises(distckpt.StateMismatchError, match=r"manager\.load"):
+        distckpt.load_weights(holding(scaled(1)), tmp_path)

@@ -2,7 +2,10 @@
 
 import argparse
 import dataclasses
+import datetime
+import pathlib
 import subprocess
+import zoneinfo
 
 import pytest
 import torch
@@ -28,6 +31,8 @@ def picklable():
     found["config"].phase = Phase.WARM
     found["times"][0] = found["times"][0].replace(fold=0)
     del found["default"]
+    found["zoned"] = datetime.datetime(2020, 1, 1, tzinfo=zoneinfo.ZoneInfo("Europe/Paris"))
+    found["paths"] = [pathlib.PurePosixPath("a/b"), pathlib.PureWindowsPath("c:/d")]
     return found | {"arguments": argparse.Namespace(phase=Phase.WARM)}
 
 

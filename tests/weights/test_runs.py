@@ -175,8 +175,9 @@ def test_a_list_of_pipeline_chunks_is_one_model(tmp_path):
     chunks = [Trainable(nn.ModuleDict({name: child})) for name, child in source.named_children()]
     with distckpt.CheckpointManager(tmp_path, {"stages": chunks}) as manager:
         manager.save(1)
-    load_weights(model := tuned(1, 3), tmp_path)
-    assert_same(model, source)
+    for entry in None, "stages":
+        load_weights(model := tuned(1, 3), tmp_path, entry=entry)
+        assert_same(model, source)
 
 
 def from_different_runs(rank, root):

@@ -8,7 +8,7 @@ import torch
 from distckpt.state.lazy import LazyTensor
 from distckpt.weights.formats import limits
 from distckpt.weights.formats.blobs import Blob, ComputedTensor, parsing
-from distckpt.weights.formats.pickles import Opaque
+from distckpt.weights.formats.opaque import Opaque
 from distckpt.weights.formats.torchfiles import read_pickled
 
 

@@ -1,172 +1,20 @@
-"""Read a pickle without running it.
+"""Turn the notes of a parsed pickle into values: those records that are known, and the rest into `Opaque`."""
 
-Unpickling only takes notes: every name in the file becomes an inert class that records how it was used. A second
-pass turns the records that it knows into values, and the rest into `Opaque`.
-"""
-
-import pickle
 import sys
 from collections import Counter, OrderedDict, defaultdict, deque
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass, field
 from functools import partial
-from pathlib import Path
-from typing import IO, Any, ClassVar
+from typing import Any
 
 import numpy as np
 import torch
 
+from distckpt.state.encode import PATHS
 from distckpt.state.lazy import LazyTensor
 from distckpt.weights.formats import limits
 from distckpt.weights.formats.blobs import Blob, ComputedTensor, StoredTensor
-
-DTYPES = {f"torch.{name}": value for name, value in vars(torch).items() if isinstance(value, torch.dtype)}
-_STORAGES = {
-    **{f"{name}Storage": DTYPES[f"torch.{name.lower()}"] for name in ("Double", "Float", "Half", "BFloat16", "Bool")},
-    **{f"{name}Storage": DTYPES[f"torch.{name.lower()}"] for name in ("Long", "Int", "Short")},
-    "CharStorage": torch.int8,
-    "ComplexFloatStorage": torch.complex64,
-    "ComplexDoubleStorage": torch.complex128,
-    "QInt32Storage": torch.int32,
-}
-
-
-@dataclass(frozen=True)
-class Recorded:
-    """All that a pickle says of one object, as values."""
-
-    name: str  # of what was called, as `module:name`
-    is_class: bool = False  # nothing was called: the value is the class itself
-    args: tuple[Any, ...] = ()
-    state: Any = None
-    items: dict[Any, Any] = field(default_factory=dict)
-    members: list[Any] = field(default_factory=list)
-
-
-class RecordedDict(dict[Any, Any]):
-    """The items of a subclass of dict."""
-
-    recorded: Callable[[], Recorded]
-
-
-DICTS = (dict, OrderedDict, defaultdict, Counter, RecordedDict)  # all that a file's tree has
-
-
-@dataclass(frozen=True, eq=False)
-class Opaque:
-    """Stands for an object that was not rebuilt."""
-
-    name: str
-    state: Any = field(default=None, repr=False)  # its attributes, kept for torch's own classes
-    recorded: Callable[[], Recorded] | None = field(default=None, repr=False)  # built only for who asks
-
-
-@dataclass(frozen=True)
-class StorageName:
-    """How a pickle by torch refers to bytes that lie outside it."""
-
-    key: str
-    dtype: torch.dtype
-    count: int
-
-
-class _Record:
-    """Stands for an object while a pickle is parsed. It notes its arguments, items and state, and does nothing."""
-
-    name = "an object of a nested class"
-    path = ""  # the same as `module:name`
-    args: tuple[Any, ...]
-    pairs: list[tuple[Any, Any]]
-    members: list[Any]
-    state: Any = None
-
-    def __new__(cls: Any, /, *args: Any, **keywords: Any) -> "_Record":
-        if len(args) + len(keywords) > limits.MOST_ARGUMENTS:  # they are copied for each call that mentions them
-            raise ValueError(f"it has a call with more than {limits.MOST_ARGUMENTS} arguments")
-        # A nested class is pickled as a call of `getattr`, so what stands for a class may itself be a record.
-        self: _Record = object.__new__(cls if isinstance(cls, type) else _Record)
-        self.args, self.pairs, self.members = args, [], []
-        return self
-
-    def __call__(self, *args: Any) -> "_Record":
-        return _Record(*args)
-
-    def __setstate__(self, state: Any) -> None:
-        self.state = state
-
-    def __setitem__(self, key: Any, value: Any) -> None:
-        self.pairs.append((key, value))
-
-    def extend(self, members: Iterable[Any]) -> None:
-        self.members.extend(members)
-
-    def append(self, member: Any) -> None:
-        self.members.append(member)
-
-    add = append
-
-
-def _hashable(keys: Iterable[Any]) -> list[Any]:
-    """Python hashes tuples by recursion with no limit: a deep one would overflow the stack and end the process."""
-    keys = list(keys)
-    for parts in ([key] for key in keys if isinstance(key, tuple)):
-        for part in parts:
-            parts += part if isinstance(part, tuple) else ()
-            if len(parts) > limits.MOST_KEY_PARTS:
-                raise ValueError(f"it has a key of more than {limits.MOST_KEY_PARTS} parts")
-    return keys
-
-
-def _checking(opcode: bytes, keys: slice) -> dict[int, Callable[[Any], None]]:
-    """The opcode's step, after a look at the `keys` on the stack that it is going to hash."""
-
-    def step(notes: Any) -> None:
-        _hashable(notes.stack[keys])
-        pickle._Unpickler.dispatch[opcode[0]](notes)
-
-    return {opcode[0]: step}
-
-
-class Notes(pickle._Unpickler):
-    """One pickle, parsed. The C unpickler would allocate gigabytes for one damaged memo index; this one does not."""
-
-    # A bytearray would be allocated at its stated length before any of it is read.
-    dispatch: ClassVar[dict[int, Any]] = dict(pickle._Unpickler.dispatch)
-    dispatch[pickle.BYTEARRAY8[0]] = dispatch[pickle.BINBYTES8[0]]
-    dispatch |= _checking(pickle.SETITEM, np.s_[-2:-1]) | _checking(pickle.SETITEMS, np.s_[::2])
-    dispatch |= _checking(pickle.DICT, np.s_[::2])
-    dispatch |= _checking(pickle.ADDITEMS, np.s_[:]) | _checking(pickle.FROZENSET, np.s_[:])
-
-    def __init__(self, stream: IO[bytes]) -> None:
-        super().__init__(stream, encoding="latin1")
-        self._classes: dict[str, type] = {}
-        self.storages: dict[str, StorageName] = {}
-        start = stream.tell()
-        self.root = self.load()
-        self.size = stream.tell() - start
-
-    def find_class(self, module: str, name: str) -> type:
-        path = f"{module}:{name}".replace("__builtin__:", "builtins:").replace("numpy._core.", "numpy.core.")
-        name = path.replace(":", ".", 1)
-        if limits.checked_name(name) not in self._classes:
-            if len(self._classes) >= limits.MOST_CLASSES:
-                raise ValueError(f"it names more than {limits.MOST_CLASSES:,} classes")
-            self._classes[name] = type("Record", (_Record,), {"name": name, "path": path})
-        return self._classes[name]
-
-    def get_extension(self, code: int) -> None:
-        """The inherited one shares a cache with the process's other unpicklers, which holds real functions."""
-        self.append(self.find_class("copyreg", f"extension {code}"))  # type: ignore[attr-defined]
-
-    def persistent_load(self, pid: Any) -> Any:
-        if pid[0] == "module":  # the legacy format adds the source text of a module's class
-            return pid[1]
-        _, kind, key, _, count, *view = pid
-        if any(view):
-            raise ValueError("it has storage views, which torch stopped writing in 0.4")
-        dtype = _STORAGES.get(kind.name.rpartition(".")[2], torch.uint8)
-        self.storages[str(key)] = StorageName(str(key), dtype, count)
-        return self.storages[str(key)]
+from distckpt.weights.formats.opaque import Opaque, Recorded, RecordedDict
+from distckpt.weights.formats.pickle_notes import DTYPES, Notes, Record, StorageName, hashable
 
 
 class Builder:
@@ -203,7 +51,7 @@ class Builder:
             return type(note)(map(self._key, note))
         if isinstance(note, StorageName):
             return self._storages(note.key), note.dtype
-        if isinstance(note, _Record):
+        if isinstance(note, Record):
             return self._call(note.name, note.args, note)
         return DTYPES.get(note.name) or Opaque(note.name, None, partial(Recorded, note.path, is_class=True))
 
@@ -211,10 +59,10 @@ class Builder:
         return {self._key(key): self.build(value) for key, value in pairs}
 
     def _key(self, note: Any) -> Any:
-        key = _hashable([self.build(note)])[0]
+        key = hashable([self.build(note)])[0]
         return Opaque(note.name) if isinstance(key, dict) else key  # a frozen dict is one no more
 
-    def _call(self, name: str, args: tuple[Any, ...], record: _Record) -> Any:
+    def _call(self, name: str, args: tuple[Any, ...], record: Record) -> Any:
         match name:
             case "torch._utils._rebuild_tensor" | "torch._utils._rebuild_tensor_v2":
                 (blob, dtype), *rest = map(self.build, args)
@@ -258,7 +106,7 @@ class Builder:
         known = is_module or name.startswith(("__torch__.", "torch.distributed.checkpoint."))
         return Opaque(name, self.build(record.state) if known else None, partial(self._recorded, record))
 
-    def _recorded(self, record: _Record) -> Recorded:
+    def _recorded(self, record: Record) -> Recorded:
         args = tuple(map(self.build, record.args))
         members = [self.build(member) for member in record.members]
         return Recorded(record.path, False, args, self.build(record.state), self._pairs(record.pairs), members)
@@ -289,7 +137,7 @@ def _size_of(value: Any) -> int:
     return sys.getsizeof(value) + (value.nbytes if isinstance(value, np.ndarray) and value.base is not None else 0)
 
 
-def _array(data: Any, dtype: _Record, shape: Any, order: Any) -> Any:
+def _array(data: Any, dtype: Record, shape: Any, order: Any) -> Any:
     if dtype.name != "numpy.dtype" or dtype.args[0][0] not in "biufcSU":
         return Opaque("a NumPy array of objects, records or dates")
     limits.check_shape(shape)
@@ -305,11 +153,10 @@ _PLAIN: dict[str, Callable[..., Any]] = {
     "_codecs.encode": lambda text, _: text.encode("latin1"),
     "builtins.bytes": lambda: b"",
     "builtins.complex": complex,
-    "builtins.frozenset": lambda members=(): frozenset(_hashable(members)),
-    "builtins.set": lambda members=(): set(_hashable(members)),
+    "builtins.frozenset": lambda members=(): frozenset(hashable(members)),
+    "builtins.set": lambda members=(): set(hashable(members)),
     "collections.Counter": lambda counts: Counter({**counts}),
-    "pathlib.PosixPath": Path,
-    "pathlib._local.PosixPath": Path,
+    **{f"{module}.{name}": kind for name, kind in PATHS.items() for module in ("pathlib", "pathlib._local")},
     "torch.Size": torch.Size,
     "torch.device": torch.device,
 }

@@ -12,7 +12,9 @@ from distckpt.errors import CheckpointError, CorruptCheckpointError
 from distckpt.state.lazy import LazyTensor
 from distckpt.weights.formats import limits
 from distckpt.weights.formats.blobs import Blob
-from distckpt.weights.formats.pickles import Builder, Notes, Opaque
+from distckpt.weights.formats.opaque import Opaque
+from distckpt.weights.formats.pickle_notes import Notes
+from distckpt.weights.formats.pickles import Builder
 
 _LEGACY_MAGIC = 0x1950A86A20F9469CFC6C
 

@@ -1,4 +1,4 @@
-"""Rebuild the configs and small values of a pickle, for a run that `manager.load` takes over.
+"""Rebuild the configs, small values and tensor subclasses of a pickle, as for a run that `manager.load` takes over.
 
 Nothing of the pickle is run. What it recorded of an object is translated into the contents and details from which
 distckpt rebuilds that kind of object in its own checkpoints, under the same rule: the class must be loaded, and of a
@@ -11,18 +11,20 @@ import decimal
 import enum
 import sys
 import uuid
+import zoneinfo
 from collections import deque
 from typing import Any
 
 import torch
 
 from distckpt.errors import StateMismatchError
-from distckpt.state import objects
+from distckpt.state import internals, objects
 from distckpt.state.encode import MAX_DEPTH, NAMESPACES
 from distckpt.state.lazy import LazyTensor
 from distckpt.state.objects import configs, records, small
 from distckpt.state.objects.classes import find_class
-from distckpt.weights.formats.pickles import DICTS, Opaque, Recorded, RecordedDict
+from distckpt.state.subclasses import is_wrapper_class
+from distckpt.weights.formats.opaque import DICTS, Opaque, Recorded, RecordedDict
 
 _CONTAINERS = (*DICTS, list, tuple, set, frozenset, deque)
 _MOMENTS = (datetime.datetime, datetime.date, datetime.time)
@@ -108,6 +110,8 @@ class _Rebuilder:
     def _object(self, recorded: Recorded, opaque: Opaque) -> Any:
         if recorded.name == "builtins:getattr" and len(recorded.args) == 2:
             return self._member(*recorded.args, opaque)
+        if opaque.name == "torch._utils._rebuild_wrapper_subclass" and not recorded.is_class:
+            return self._subclass(recorded, opaque)
         try:
             cls = find_class(recorded.name.replace("builtins:xrange", "builtins:range"), moved=True)
         except StateMismatchError:
@@ -128,7 +132,7 @@ class _Rebuilder:
             return cls(*arguments).replace()  # only `replace` checks the fields that the bytes gave
         if cls is uuid.UUID:
             return uuid.UUID(int=recorded.state["int"])
-        is_its_argument = issubclass(cls, enum.Enum | str | decimal.Decimal)
+        is_its_argument = issubclass(cls, enum.Enum | str | decimal.Decimal | zoneinfo.ZoneInfo)
         return kind.build(cls, arguments[0] if is_its_argument else arguments, {})
 
     def _member(self, holder: Any, name: Any, opaque: Opaque) -> Any:
@@ -137,6 +141,23 @@ class _Rebuilder:
         if not (isinstance(cls, type) and issubclass(cls, enum.Enum) and name in cls.__members__):
             raise _Unknown(opaque)
         return cls.__members__[name]
+
+    def _subclass(self, recorded: Recorded, opaque: Opaque) -> Any:
+        """torch pickles a tensor subclass as its attributes, among which are its inner tensors and its context."""
+        if recorded.name != "torch._tensor:_rebuild_from_type_v2":
+            raise _Unknown(opaque)
+        _, named, (_, dtype, shape, strides, *_), attributes = recorded.args
+        try:
+            cls: Any = find_class(named.recorded().name, moved=True)
+        except StateMismatchError:
+            raise _Unknown(Opaque(named.name)) from None
+        if not is_wrapper_class(cls) or not isinstance(attributes, dict):
+            raise _Unknown(Opaque(named.name))
+        shell = internals.empty_wrapper(cls, shape, dtype)
+        vars(shell).update(self.value(attributes, read=True))
+        names, context = cls.__tensor_flatten__(shell)
+        inner = {name: getattr(shell, name) for name in names}
+        return cls.__tensor_unflatten__(inner, context, torch.Size(shape), strides)
 
     def _record(self, cls: type, recorded: Recorded, opaque: Opaque) -> tuple[Any, dict[str, Any]]:
         if not issubclass(cls, dict | list):

@@ -8,7 +8,10 @@ import torch
 
 from distckpt.errors import StateMismatchError
 from distckpt.state.lazy import LazyTensor
+from distckpt.state.nodes import tensors_in
 from distckpt.state.optimizers import MEMBERSHIP, OptimizerView, shape_of
+from distckpt.state.subclasses import is_wrapper
+from distckpt.state.tensors import is_dtensor
 from distckpt.weights import entries, names
 from distckpt.weights.match import like
 from distckpt.weights.source import materialized
@@ -42,6 +45,13 @@ def plan_optimizer(view: OptimizerView, saved: Any) -> Callable[[], None]:
         for key in _ELEMENTWISE:
             if shape and isinstance(state.get(key), LazyTensor) and state[key].shape != shape:
                 raise StateMismatchError(f"{key} of {name} is {state[key].shape} in the file, but must be {shape}")
+    for name, state in states.items():
+        wrappers = [path for path, tensor in tensors_in(state, name) if is_wrapper(tensor)]
+        if wrappers and is_dtensor(view.parameters[name][1]):
+            raise StateMismatchError(
+                f"{wrappers[0]} is a tensor subclass in the file, which cannot be cut for a sharded parameter. "
+                "Take the file over on an unsharded model, and save that"
+            )
 
     def install() -> None:
         view.install(dict(enumerate(materialized(groups))), materialized(by_text))

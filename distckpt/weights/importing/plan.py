@@ -11,13 +11,14 @@ from torch.optim.lr_scheduler import LRScheduler
 
 from distckpt.errors import StateMismatchError
 from distckpt.restore.rename import check_rename
+from distckpt.state import meta_device
 from distckpt.state.generators import RNG
 from distckpt.state.lazy import LazyTensor
 from distckpt.state.live import Live, classify
 from distckpt.state.objects import held_by, kind_of
 from distckpt.weights import entries, names
 from distckpt.weights.formats.blobs import ComputedTensor, parsing
-from distckpt.weights.formats.pickles import DICTS, Opaque
+from distckpt.weights.formats.opaque import DICTS, Opaque
 from distckpt.weights.formats.torchfiles import as_state_dict
 from distckpt.weights.importing.generators import plan_generator, plan_global_generators
 from distckpt.weights.importing.layouts import Layout
@@ -112,7 +113,7 @@ class ImportPlan:
         if kind == "optimizer":
             self._changes.append(plan_optimizer(self._live.optimizers[id(obj)], _single(saved)))
         elif kind == "stateful":
-            self._stateful(obj, saved)
+            self._stateful(obj, saved, path)
         elif kind == "generator":
             self._changes.append(plan_generator(obj, materialized(saved)))
         elif getattr(saved, "shape", None) != obj.shape:
@@ -167,7 +168,7 @@ class ImportPlan:
             )
         self._changes.append(match.apply)
 
-    def _stateful(self, obj: Any, saved: Any) -> None:
+    def _stateful(self, obj: Any, saved: Any, path: str) -> None:
         template = obj.state_dict()
         if isinstance(template, Mapping) and template:
             saved = _single(saved)
@@ -175,7 +176,7 @@ class ImportPlan:
                 raise StateMismatchError(f"the file's value is not the state of a {type(obj).__name__}")
             if isinstance(obj, LRScheduler) and list(saved) == ["last_epoch"] != list(template):
                 return self._last_changes.append(partial(_continue_schedule, obj, materialized(saved["last_epoch"])))
-        self._changes.append(lambda: obj.load_state_dict(self._read(saved, template)))
+        self._changes.append(lambda: meta_device.load_into(obj, template, self._read(saved, template), path))
 
     def _container(self, obj: Any, saved: Any, path: str) -> None:
         """Objects in it are restored in place, and plain values are replaced."""
