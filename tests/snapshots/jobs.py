@@ -93,6 +93,7 @@ class Crash:
     ranks: tuple = (0, 1)
     inside: bool = False
     how: object = die
+    waits_at: int | None = None  # an earlier step, after which all that is in the background is waited for
 
 
 def train(rank, directories, loop, options, crash=None, launchers=None, record=None):
@@ -114,6 +115,8 @@ def train(rank, directories, loop, options, crash=None, launchers=None, record=N
             training.step(step, lambda: (manager.maybe_save(step - 1), crash_if_due(step, True)))  # noqa: B023
             crash_if_due(step, False)
             manager.maybe_save(step)
+            if crash and crash.waits_at == step:
+                manager.wait()
             if record and rank == 0:
                 append(record, manager.stats())
     return first, training.digest()

@@ -1,0 +1,128 @@
+"""The keeper as a process: what it is, whom it serves, and when it ends."""
+
+import os
+import shutil
+import signal
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from distckpt.launcher import keeping
+from distckpt.storage import open_storage
+from tests.launcher.jobs import running
+from tests.snapshots.jobs import SNAPSHOTS, Stepper, crash_after, crashed, die_together, keepers_of, written
+from tests.support.faults import Job, assert_tidy
+from tests.support.ranks import run_ranks
+
+NOBODY = 65534
+
+
+def resume(rank, directory, launcher):
+    return Stepper(directory, launcher).get()
+
+
+def test_it_has_no_torch_and_no_pipe_and_outlives_the_signals_of_a_stop(tmp_path, launcher):
+    crashed(1, crash_after, tmp_path, launcher.pid, [1, 2, 3])
+    keeper = launcher.keeper()
+    assert not any("torch" in mapping.path for mapping in keeper.memory_maps())
+    assert not any("pipe:" in os.readlink(path) for path in Path(f"/proc/{keeper.pid}/fd").iterdir())
+    assert os.getsid(keeper.pid) != os.getsid(0)
+    for number in (signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGUSR1):
+        keeper.send_signal(number)
+    launcher.end()
+    assert written(tmp_path) == [3]
+
+
+def test_it_does_not_bring_back_a_folder_that_was_deleted(tmp_path, launcher):
+    crashed(1, crash_after, tmp_path / "run", launcher.pid, [1])
+    shutil.rmtree(tmp_path / "run")
+    launcher.end()
+    assert not (tmp_path / "run").exists()
+
+
+def test_other_jobs_and_other_folders_see_nothing(tmp_path, new_launcher):
+    ours, theirs = new_launcher(), new_launcher()
+    crashed(1, crash_after, tmp_path / "run", ours.pid, [1, 2])
+    shutil.copytree(tmp_path / "run", tmp_path / "copy")
+    assert run_ranks(1, resume, tmp_path / "run", theirs.pid) == [0]
+    assert run_ranks(1, resume, tmp_path / "copy", ours.pid) == [0]
+    assert run_ranks(1, resume, tmp_path / "run", ours.pid) == [2]
+
+
+def fetch_as(_, user, keeper, folder):
+    os.seteuid(user)
+    keeping.check_same_user = lambda link: None  # the keeper's own check must be enough
+    try:
+        return len(keeping.request(keeper, 60, "fetch", folder=folder)[0])
+    except ConnectionError:
+        return None
+    finally:
+        os.seteuid(0)
+
+
+@pytest.mark.skipif(os.geteuid() != 0, reason="it takes root to be another user")
+def test_another_user_gets_nothing(tmp_path, launcher):
+    crashed(1, crash_after, tmp_path, launcher.pid, [1])
+    folder = open_storage(tmp_path).identity()
+    assert run_ranks(1, fetch_as, NOBODY, launcher.name, folder) == [None]
+    assert run_ranks(1, fetch_as, 0, launcher.name, folder) == [2]
+
+
+def outlive_the_keeper(rank, directory, launcher):
+    job = Stepper(directory, launcher)
+    job.advance(1)
+    (keeper,) = keepers_of(launcher)
+    keeper.kill()
+    assert not running([keeper])
+    job.advance(2)
+    die_together()
+
+
+def test_one_that_dies_is_replaced_at_the_next_snapshot(tmp_path, launcher):
+    crashed(1, outlive_the_keeper, tmp_path, launcher.pid)
+    assert run_ranks(1, resume, tmp_path, launcher.pid) == [2]
+
+
+def slots_here():
+    return [path for path in Path("/proc/self/fd").iterdir() if path.exists() and "distckpt-slot" in os.readlink(path)]
+
+
+def test_a_clean_end_leaves_nothing(tmp_path):
+    with Stepper(tmp_path, every=2) as job:
+        job.advance(1, 2, 3)
+        keepers = keepers_of(os.getpid())
+        assert len(keepers) == 1
+    assert not running(keepers)
+    assert not slots_here()
+    assert_tidy([tmp_path], [2])
+
+
+def test_without_the_option_there_is_none_of_it(tmp_path):
+    with Job(tmp_path, every=2) as job:
+        job.resume()
+        for step in (1, 2, 3):
+            job.maybe_save(step)
+        assert (keepers_of(os.getpid()), slots_here()) == ([], [])
+        assert not (tmp_path / SNAPSHOTS).exists()
+        assert not any("snapshot" in name for name in job.stats())
+
+
+SCRIPT = """
+import os, sys, distckpt
+def main():
+    manager = distckpt.CheckpointManager(sys.argv[1], {"progress": {}}, snapshot_every=1)
+    manager.maybe_save(manager.resume() + 1)
+print(os.getpid())
+main()
+"""
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("ending", "steps"), [("", []), ("sys.exit(3)", [1]), ("1 / 0", [1])])
+def test_a_script_that_never_closes_leaves_its_snapshot_unless_it_finishes(tmp_path, ending, steps):
+    script = subprocess.run([sys.executable, "-c", SCRIPT + ending, tmp_path], capture_output=True, timeout=120)
+    assert not running(keepers_of(int(script.stdout)))
+    assert written(tmp_path) == steps, script.stderr
+    assert (tmp_path / SNAPSHOTS).exists() == bool(steps)
