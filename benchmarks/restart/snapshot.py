@@ -74,8 +74,9 @@ def measure(folder: Path, tiny: bool) -> dict:
             figures["copy_cpu"].append(time_after_a_step(state, copy)[0])
         (figures["memory"],) = memory.extra("peak", 0)["peak_memory"]
         manager.save(next(steps))
-        for _ in range(3):
-            snapshot()
+        for _ in range(3):  # with no pause, so that the save still holds its slot
+            state.optimizer.step()
+            manager.maybe_save(next(steps))
         manager.wait()
         (figures["memory_with_save"],) = memory.extra("peak", 0)["peak_memory"]
     return figures
