@@ -42,6 +42,7 @@ from distckpt.save.plan import PlannedShard
 from distckpt.save.stage import Staged, Stager
 from distckpt.save.write import Draft
 from distckpt.state.capture import CapturedState, capture
+from distckpt.state.tables import TableCache
 from distckpt.storage import redact
 
 if TYPE_CHECKING:
@@ -105,6 +106,7 @@ class Checkpointer:
         self._monitor = monitor = Monitor(run, options.on_event, options.stats, job)
         cluster.detector.on_failure = monitor.peer_lost
         self._metrics = MetricsInbox(cluster.rank, options.ranked_by[0] if options.ranked_by else None)
+        self._tables = TableCache()
         self._ownership = Ownership(self._group, cluster.global_ranks)
         self._stager = Stager(self._group, options.overlap, buffer)
         self._snapshots = keepers and Snapshotter(cluster, opened, keepers, self._stager, monitor.stats)
@@ -424,7 +426,7 @@ class Checkpointer:
         def messages() -> list[object]:
             proposal = propose(self._cluster.rank, step, metrics, pin, self._trained_seconds())
             self._cluster.check_training_groups()
-            captured.append(capture(state, self._cluster.world))
+            captured.append(capture(state, self._cluster.world, self._tables))
             return [*proposal, *self._metrics.messages(), *self._ownership.report(captured[0])]
 
         proposals = self._group.all_gather("propose", messages)
