@@ -5,11 +5,9 @@ from collections.abc import Mapping
 from typing import Any
 
 from accelerate import Accelerator, DistributedType
-from torch.utils.data import IterableDataset
 
 from distckpt.errors import InvalidArgumentError
 from distckpt.integrations.loader_position import LoaderPosition
-from distckpt.state.wrappers import PerRank
 
 __all__ = ["state_of"]
 
@@ -29,7 +27,7 @@ def state_of(accelerator: Accelerator) -> dict[str, object]:
     state: dict[str, object] = {}
     for kind, attribute in _LISTS.items():
         for number, obj in enumerate(getattr(accelerator, attribute)):
-            state[f"{kind}_{number}" if number else kind] = _loader_entry(obj) if kind == "dataloader" else obj
+            state[f"{kind}_{number}" if number else kind] = LoaderPosition.of(obj) if kind == "dataloader" else obj
     state |= {f"custom_checkpoint_{number}": obj for number, obj in enumerate(accelerator._custom_objects)}
     if not state:
         raise InvalidArgumentError("this Accelerator has prepared nothing yet: call state_of after accelerator.prepare")
@@ -47,13 +45,6 @@ def check_supported(accelerator: Accelerator) -> None:
         raise InvalidArgumentError(
             f"distckpt cannot save the state of {kind.value}: shard with FSDP2, or keep that engine's own checkpoints"
         )
-
-
-def _loader_entry(loader: Any) -> object:
-    """With `use_stateful_dataloader`, a stream may know its own position, and then need not be read again."""
-    if loader.use_stateful_dataloader and isinstance(loader.dataset, IterableDataset):
-        return PerRank(loader)
-    return LoaderPosition.of(loader)
 
 
 class _Accumulation:

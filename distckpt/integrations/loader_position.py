@@ -54,7 +54,10 @@ class LoaderPosition:
         self._sampler = SamplerState(holder, base.dataset)
         self._pass: _Pass | None = None
         self._must_replay = False
-        self._has_workers = False  # persistent ones, in this process or in the saved run
+        # Persistent ones, in this process or in the saved run.
+        self._has_workers: bool = base.persistent_workers and not _lacks_persistent_workers(base)
+        if getattr(base, "_initial_iter_for_state_dict", False):
+            iter(base)  # torchdata holds an iterator ready for the first pass, with seeds that no resume could repeat
 
     @staticmethod
     def of(loader: Any) -> "LoaderPosition":

@@ -130,19 +130,6 @@ def test_it_continues_from_the_newest_whole_stock_checkpoint_and_leaves_them_alo
         t.trained(run, **options)
 
 
-SCORES = {1: 5.0, 2: 4.0, 3: 1.0, 4: 3.0, 5: 6.0, 6: 7.0, 7: 8.0, 8: 9.0, 9: 9.0}
-
-
-def scored(cls):
-    class Scored(cls):
-        def evaluation_loop(self, *args, **kwargs):
-            output = super().evaluation_loop(*args, **kwargs)
-            output.metrics["eval_score"] = SCORES[self.state.global_step]
-            return output
-
-    return Scored
-
-
 @pytest.mark.parametrize(
     "options",
     [
@@ -159,18 +146,18 @@ def test_the_best_model_early_stopping_and_the_limit_are_the_stock_trainers(t, s
     def stopping():
         return [t.transformers.EarlyStoppingCallback(5)]
 
-    oracle = t.trained(tmp_path / "stock", scored(stock), callbacks=stopping(), **options)
+    oracle = t.trained(tmp_path / "stock", t.scored(stock), callbacks=stopping(), **options)
     assert oracle.state.global_step == 8
-    t.crash_after(6, tmp_path / "run", scored(t.Trainer), callbacks=stopping(), **options)
+    t.crash_after(6, tmp_path / "run", t.scored(t.Trainer), callbacks=stopping(), **options)
     (tmp_path / "run").rename(run := tmp_path / "moved")
     for _ in range(2):  # the second finds that the run has stopped
-        trainer = t.trained(run, scored(t.Trainer), callbacks=stopping(), **options)
+        trainer = t.trained(run, t.scored(t.Trainer), callbacks=stopping(), **options)
         t.assert_same_run(trainer, oracle)
     assert steps_in(run) == sorted(int(path.name[11:]) for path in (tmp_path / "stock").glob("checkpoint-*"))
     best = distckpt.open_checkpoint(run, "best").info
     assert trainer.state.best_model_checkpoint == best.path
     assert oracle.state.best_model_checkpoint.endswith(f"-{best.step}")
-    assert best.metrics["eval_score"] == SCORES[best.step]
+    assert best.metrics["eval_score"] == t.SCORES[best.step]
 
 
 def test_save_only_model_continues_as_the_stock_trainer_does(t, stock, tmp_path, caplog):
@@ -191,9 +178,12 @@ def test_peft_saves_only_the_adapter_and_exports_it(t, stock, tmp_path):
     import peft
 
     options = {"eval_strategy": "steps", "eval_steps": 1, "load_best_model_at_end": True, "label_names": ["labels"]}
+    options |= {"metric_for_best_model": "score", "greater_is_better": False}
+    stock, ours = t.scored(stock), t.scored(t.Trainer)
     oracle = t.trained(tmp_path / "stock", stock, model=t.lora(), **options)
-    t.crash_after(4, tmp_path / "run", model=t.lora(), **options)
-    t.assert_same_run(t.trained(tmp_path / "run", model=t.lora(seed=5), **options), oracle)
+    t.crash_after(2, tmp_path / "run", stock, model=t.lora(), **options)
+    t.crash_after(4, tmp_path / "run", ours, model=t.lora(), **options)
+    t.assert_same_run(t.trained(tmp_path / "run", ours, model=t.lora(seed=5), **options), oracle)
     assert all("lora_" in name for name in distckpt.open_checkpoint(tmp_path / "run").read("model"))
     export(tmp_path / "run", tmp_path / "adapter", step="best")
     exported = peft.PeftModel.from_pretrained(t.gpt(), tmp_path / "adapter")
@@ -246,8 +236,8 @@ def evaluate_slowly(rank, folder):
 
     t.as_under_torchrun()
     t.trained(folder / "warm", max_steps=1)
-    options = {"checkpoint_options": {"step_timeout": timedelta(seconds=1.5)}}
-    options["compute_metrics"] = lambda _: time.sleep(2.5) or {}
+    options = {"checkpoint_options": {"step_timeout": timedelta(seconds=3)}}
+    options["compute_metrics"] = lambda _: time.sleep(4.5) or {}
     hang = t.At(3, lambda: time.sleep(60))
     t.trained(folder / "run", callbacks=[hang], eval_strategy="steps", eval_steps=2, trainer_arguments=options)
 

@@ -51,6 +51,19 @@ def masking(examples):
     return batch
 
 
+SCORES = {1: 5.0, 2: 4.0, 3: 1.0, 4: 3.0, 5: 6.0, 6: 7.0, 7: 8.0, 8: 9.0, 9: 9.0}
+
+
+def scored(cls):
+    class Scored(cls):
+        def evaluation_loop(self, *args, **kwargs):
+            output = super().evaluation_loop(*args, **kwargs)
+            output.metrics["eval_score"] = SCORES[self.state.global_step]
+            return output
+
+    return Scored
+
+
 class Crash(Exception):
     pass
 
@@ -115,5 +128,5 @@ def history(trainer):
 
 def assert_same_run(trainer, oracle):
     torch.testing.assert_close(weights(trainer.model), weights(oracle.model), rtol=0, atol=0)
-    assert history(trainer) == history(oracle)
+    assert history(trainer) == history(oracle), f"{history(trainer)} is not {history(oracle)}"
     assert trainer.state.total_flos == oracle.state.total_flos

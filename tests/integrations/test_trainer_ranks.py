@@ -1,0 +1,68 @@
+"""The Trainer on several ranks. The oracle is the stock Trainer's uninterrupted run on the same ranks."""
+
+import os
+import signal
+
+import pytest
+import torch
+
+import distckpt
+from distckpt.publish import export
+from tests.support.ranks import run_ranks
+
+pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore")]
+
+BEST = {"eval_strategy": "steps", "eval_steps": 2, "load_best_model_at_end": True, "save_steps": 2}
+BEST |= {"metric_for_best_model": "score", "greater_is_better": False, "label_names": ["labels"]}
+
+
+def interrupt_and_resume(rank, folder, fsdp):
+    """Returns the weights of the runs that `folder` then holds, for the checks that need another number of ranks."""
+    from tests.integrations import trainers as t
+
+    t.as_under_torchrun()
+    stock, ours, results = t.scored(t.transformers.Trainer), t.scored(t.Trainer), {}
+    parallel = {"fsdp": True} if fsdp else {}
+
+    for name, model in ("whole", t.gpt), ("adapter", t.lora):
+        options = parallel | BEST | {"trainer_arguments": {"data_collator": t.masking if name == "adapter" else None}}
+        oracle = t.trained(folder / f"stock-{name}", stock, model=model(), **options)
+        if name == "whole":
+            t.crash_after(2, folder / name, stock, model=model(), **options)
+        t.crash_after(4, folder / name, ours, model=model(), **options)
+        terminate = t.At(5, lambda: rank == 1 and os.kill(os.getpid(), signal.SIGTERM))
+        with pytest.raises(distckpt.Preempted) as stop:
+            t.trained(folder / name, ours, model=model(), callbacks=[terminate], **options)
+        trainer = t.trained(folder / name, ours, model=model(seed=5), callbacks=[counter := t.At()], **options)
+        assert counter.steps == list(range(stop.value.step + 1, 10))
+        assert counter.steps
+        t.assert_same_run(trainer, oracle)
+        results[name] = t.weights(oracle.model)
+
+    options = parallel | {"data": t.rows(24), "num_train_epochs": 2}
+    results["resized"] = t.weights(t.trained(folder / "stock", stock, model=t.gpt(dropout=0), **options).model)
+    t.crash_after(4, folder / "resized", model=t.gpt(dropout=0), **options)
+    return results
+
+
+@pytest.mark.parametrize("fsdp", [False, True], ids=["DDP", "FSDP2"])
+def test_two_ranks_take_over_crash_are_terminated_export_and_become_one(tmp_path, fsdp):
+    import peft
+
+    from tests.integrations import trainers as t
+
+    expected = run_ranks(2, interrupt_and_resume, tmp_path, fsdp, timeout=280)[0]
+    assert len(list(tmp_path.glob("resized/step-00000004/*.safetensors"))) >= 2  # each rank has written
+
+    for name in "whole", "adapter":
+        export(tmp_path / name, tmp_path / f"out-{name}", step="best")
+    whole = t.transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "out-whole")
+    torch.testing.assert_close(t.weights(whole), expected["whole"], rtol=0, atol=0)
+    adapted = peft.PeftModel.from_pretrained(t.gpt(), tmp_path / "out-adapter")
+    torch.testing.assert_close(t.weights(adapted), expected["adapter"], rtol=0, atol=0)
+
+    # A step has the same samples as before, which are only summed in another order.
+    options = {"data": t.rows(24), "num_train_epochs": 2, "per_device_train_batch_size": 4}
+    alone = t.trained(tmp_path / "resized", model=t.gpt(seed=5, dropout=0), callbacks=[counter := t.At()], **options)
+    assert counter.steps == [5, 6]
+    torch.testing.assert_close(t.weights(alone.model), expected["resized"], rtol=0, atol=1e-3)
