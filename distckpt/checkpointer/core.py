@@ -233,7 +233,6 @@ class Checkpointer:
         self._watchdog.set_training(True)
         decision = self._decide(state, step)
         self._trigger.forget_decision()
-        self._monitor.reached(step_number(step))
         snapshot_is_due = self._snapshots and self._snapshots.count_call(state.entries, step_number(step))
         if not decision.save:
             if self._snapshots:
@@ -450,6 +449,7 @@ class Checkpointer:
                 self._trigger.forget_decision()
                 self._await_commit()
                 self._raise_failure()
+        self._monitor.reached(step_number(step))
         return decision
 
     def _background_status(self, state: TrackedState) -> RankStatus:

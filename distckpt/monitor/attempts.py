@@ -52,7 +52,7 @@ class Totals:
 
     restarts: int = 0
     restarts_from_snapshots: int = 0
-    crashes: int = 0  # endings that came with no chance to save
+    crashes: int = 0  # restarts after an end that came with no chance to save
     steps: int = 0  # counting each time that one was done
     steps_redone: int = 0
     training_seconds: float = 0.0

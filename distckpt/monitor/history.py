@@ -96,7 +96,6 @@ def _totals_of_attempt(attempt: Attempt) -> Totals:
     if not attempt.process:
         return Totals()
     return Totals(
-        crashes=attempt.ending in CRASHES,
         steps=max(0, attempt.last.step - attempt.start.step),
         training_seconds=max(0.0, attempt.last.time - training_began(attempt)),
         costs=attempt.costs,
@@ -107,6 +106,7 @@ def _totals_of_restart(before: Attempt, after: Attempt) -> Totals:
     restart, failed = _restart(before, after), before.ending in FAILURES
     return Totals(
         restarts=restart.count,
+        crashes=int(before.ending in CRASHES),
         restarts_from_snapshots=int(restart.count > 0 and after.source == "snapshot"),
         steps_redone=restart.steps_redone or 0,
         redone_seconds=(restart.redone_seconds or 0.0) if failed else 0.0,

@@ -35,7 +35,8 @@ def everything_in(folder):
 def test_it_follows_the_steps_from_another_thread(tmp_path):
     threads = set()
     with on_record_writes(lambda: threads.add(threading.current_thread())), Job(tmp_path, every=1000) as job:
-        advance(job, job.resume(), 7)
+        advance(job, job.resume(), 6)
+        assert not job.should_save(7)
         wait_for_record(tmp_path, 7)
     assert threads and threading.current_thread() not in threads
     assert [(each.last.step, each.ending) for each in attempts_in(tmp_path)] == [(7, "closed")]
