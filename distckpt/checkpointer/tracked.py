@@ -49,6 +49,7 @@ class TrackedState:
         self._pid = os.getpid()
         self._stepped: WeakSet[torch.optim.Optimizer] = WeakSet()
         self._watching = True
+        self._reported: str | None = None
         self._trial: Future[None] | None = None
         # One hook for all optimizers also sees those inside wrappers, and those that join the state later.
         self._hook = register_optimizer_step_post_hook(_weak_hook(self._after_step))
@@ -84,7 +85,9 @@ class TrackedState:
             check_optimizer_savable(self.entries, optimizer)
             self._prepare_buffer()
         except Exception as error:  # the save will raise it. Here it would come out of `optimizer.step()`.
-            log.error("The first save will fail: %s", error)
+            if str(error) != self._reported:  # one object may hold several optimizers
+                log.error("The first save will fail: %s", error)
+            self._reported = str(error)
 
     def _prepare_buffer(self) -> None:
         if self._buffer:

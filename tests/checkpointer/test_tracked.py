@@ -55,10 +55,11 @@ class Container:
 @pytest.mark.parametrize("saves", [True, False])
 def test_an_optimizer_inside_another_object_is_reported_if_that_saves_it(tmp_path, saves):
     model = torch.nn.Linear(2, 2)
-    container = Container([Projecting(model.parameters())], saves)
+    container = Container([Projecting([model.weight]), Projecting([model.bias])], saves)
     with warnings_logged() as logged, CheckpointManager(tmp_path, {"model": model, "inside": container}) as manager:
         manager.resume()
-        container.optimizers[0].step()
+        for optimizer in container.optimizers:
+            optimizer.step()
     assert ["first save will fail: inside/all/0/state" in each for each in logged] == [True] * saves
 
 

@@ -215,3 +215,15 @@ def test_an_evaluator_is_told_that_it_gets_the_trainers_random_state(tmp_path, c
     resume(tmp_path, {"model": tiny_model()}, skip=["rng"])
     resume(tmp_path, tiny_state(), skip=["optimizer"])
     assert not caplog.messages
+
+
+def test_a_tensor_of_a_wrapped_model_that_a_torch_save_file_lacks(tmp_path, caplog):
+    torch.save({"model": {"weight": torch.ones(1, 1)}}, tmp_path / "old.pt")
+    with CheckpointManager(tmp_path, {"model": Wrapper(nn.Linear(1, 1))}) as manager:
+        manager.load(tmp_path / "old.pt")
+    assert "lacks model/bias" in only_warning(caplog)
+
+
+def test_a_module_in_a_tuple_is_to_be_moved_and_not_registered(tmp_path):
+    with pytest.raises(distckpt.CheckpointError, match=r"networks/pair/0 .* not inside a tuple"):
+        resume(tmp_path, {"networks": {"pair": (nn.Linear(1, 1), nn.Linear(1, 1))}})

@@ -59,6 +59,12 @@ def refusal(value: object, path: str) -> UnsupportedValueError:
     cls = type(value)
     kind = f"{cls.__module__}.{cls.__qualname__}".removeprefix("builtins.")
     problem = f"{path} is a {kind}{' of objects' if cls is np.ndarray else ''}, which cannot be saved without pickle"
+    if hasattr(cls, "state_dict") and hasattr(cls, "load_state_dict"):
+        # Registering it would restore a copy, and leave the object that trains as it is.
+        return UnsupportedValueError(
+            f"{problem} here. It is restored in place as an entry, or inside dicts and lists, but not inside a tuple "
+            "or another value that is built anew"
+        )
     if isinstance(value, type):
         problem = f"{path} is the class {value.__qualname__}, which is saved by its name only if it is registered"
         cls = value

@@ -1,8 +1,9 @@
 """Compare every entry of the state with someone else's checkpoint, and list the changes that would load it."""
 
 import copy
+import logging
 from collections import Counter
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from functools import partial
 from typing import Any
 
@@ -15,7 +16,9 @@ from distckpt.state import meta_device
 from distckpt.state.generators import RNG
 from distckpt.state.lazy import LazyTensor
 from distckpt.state.live import Live, classify
+from distckpt.state.nodes import live_children, tensors_in
 from distckpt.state.objects import held_by, kind_of
+from distckpt.state.wording import abridged
 from distckpt.weights import entries, names
 from distckpt.weights.formats.blobs import ComputedTensor, parsing
 from distckpt.weights.formats.opaque import DICTS, Opaque
@@ -26,6 +29,8 @@ from distckpt.weights.importing.objects import rebuilt, taken_apart
 from distckpt.weights.importing.optimizers import plan_optimizer
 from distckpt.weights.match import fill, match_weights, placed, untrained
 from distckpt.weights.source import Source, Weights, materialized, refuse_opaque
+
+log = logging.getLogger("distckpt")
 
 
 class ImportPlan:
@@ -176,6 +181,9 @@ class ImportPlan:
                 raise StateMismatchError(f"the file's value is not the state of a {type(obj).__name__}")
             if isinstance(obj, LRScheduler) and list(saved) == ["last_epoch"] != list(template):
                 return self._last_changes.append(partial(_continue_schedule, obj, materialized(saved["last_epoch"])))
+        if missing := abridged(list(_missing_tensors(template, saved, path))):
+            text = f"{self._source.label} lacks {missing}, so load_state_dict is not given that"
+            self._changes.append(partial(log.warning, "%s", text))
         self._changes.append(lambda: meta_device.load_into(obj, template, self._read(saved, template), path))
 
     def _container(self, obj: Any, saved: Any, path: str) -> None:
@@ -236,6 +244,18 @@ def _continue_schedule(scheduler: LRScheduler, last_epoch: int) -> None:
     rates = [group["lr"] for group in scheduler.optimizer.param_groups]
     position = {"last_epoch": last_epoch, "_step_count": last_epoch + 1, "_last_lr": rates}
     scheduler.load_state_dict(scheduler.state_dict() | position)
+
+
+def _missing_tensors(live: Any, saved: Any, path: str) -> Iterator[str]:
+    """The paths of the tensors in an object's state that lie under a key that the file's dict lacks."""
+    if not isinstance(saved, Mapping):
+        return
+    by_text = {str(key): value for key, value in saved.items()}  # DCP turns every key into text
+    for key, item in live_children(live).items():
+        if str(key) in by_text:
+            yield from _missing_tensors(item, by_text[str(key)], f"{path}/{key}")
+        else:
+            yield from (name for name, _ in tensors_in(item, f"{path}/{key}"))
 
 
 def _single(saved: Any) -> Any:
