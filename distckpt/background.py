@@ -3,8 +3,10 @@
 import queue
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Generator, Iterator
 from concurrent.futures import Future
+from contextlib import closing
+from functools import partial
 from typing import Any, TypeVar
 
 T = TypeVar("T")
@@ -59,3 +61,16 @@ class Workers:
         while job := self._jobs.get():
             _settle(*job)
             del job  # an idle thread must not keep a job's tensors alive
+
+
+def one_ahead(items: Iterator[T]) -> Generator[T, None, None]:
+    """The items, each made on another thread while the one before it is in use. Closing it waits for that thread."""
+    with closing(Workers("ahead")) as thread:
+        make_next = partial(next, items, None)
+        following = thread.submit(make_next)
+        try:
+            while (item := following.result()) is not None:
+                following = thread.submit(make_next)
+                yield item
+        finally:
+            following.exception()

@@ -4,9 +4,11 @@ import heapq
 import json
 from collections import Counter
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
+from contextlib import closing
+from itertools import cycle
 from typing import NamedTuple
 
-from distckpt.background import spawn
+from distckpt.background import one_ahead, spawn
 from distckpt.comm import Group
 from distckpt.comm.ranks import members
 from distckpt.errors import CheckpointError, PeerError
@@ -82,8 +84,8 @@ def exchange(
     if not outgoing and not incoming:
         return []
     sent = spawn(lambda: [_send(group, copy, source) for copy in outgoing])
-    buffer = aligned_buffer(CHUNK)
-    received = [_receive(group, copy, storages[copy.disk], name(copy.number), buffer) for copy in incoming]
+    buffers = cycle([aligned_buffer(CHUNK), aligned_buffer(CHUNK)])  # one is filled while the other is written
+    received = [_receive(group, copy, storages[copy.disk], name(copy.number), buffers) for copy in incoming]
     outcomes = zip([*outgoing, *incoming], [*sent.result(), *received], strict=True)
     return [(copy.number, failure) for copy, failure in outcomes if failure]
 
@@ -111,7 +113,7 @@ def _send(group: Group, copy: Copy, source: Source) -> Exception | None:
     return failure
 
 
-def _receive(group: Group, copy: Copy, storage: Storage, name: str, buffer: memoryview) -> Exception | None:
+def _receive(group: Group, copy: Copy, storage: Storage, name: str, buffers: Iterator[memoryview]) -> Exception | None:
     opening = group.channel.receive_message(copy.sender)
     if not opening:
         return None  # the sender reports why
@@ -120,7 +122,7 @@ def _receive(group: Group, copy: Copy, storage: Storage, name: str, buffer: memo
 
     def arriving() -> Iterator[memoryview]:
         while size := int(group.channel.receive_message(copy.sender) or 0):
-            part = buffer[:size] if size <= len(buffer) else aligned_buffer(size)
+            part = next(buffers)[:size] if size <= CHUNK else aligned_buffer(size)
             group.channel.receive(copy.sender, part)
             yield part
             group.report_progress()
@@ -135,7 +137,8 @@ def _receive(group: Group, copy: Copy, storage: Storage, name: str, buffer: memo
 
     parts = arriving()
     try:
-        storage.write(name, whole())
+        with closing(one_ahead(whole())) as blocks:
+            storage.write(name, blocks)
     except PeerError:
         raise
     except _SenderGaveUpError:
