@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 
-from distckpt.background import spawn
+from distckpt.background import Workers
 from distckpt.comm import Group
 from distckpt.comm.host import host_id
 from distckpt.errors import CheckpointError, InterruptedSaveError
@@ -80,6 +80,7 @@ class Stager:
         self._moves: list[list[Move]] = []
         self._devices: set[torch.device] = set()  # the GPUs that the last save read
         self._warned = False
+        self._copier = Workers("copy")  # kept, since starting a thread waits for it and gives it the GIL
         self._behind: Future[None] | None = None
         self._hooks: dict[int, tuple[object, Any]] = {}
 
@@ -126,7 +127,8 @@ class Stager:
     ) -> None:
         """Fill the shards, by default in the buffer. On return nothing that training may do can change them.
 
-        Whatever goes wrong, the writer starts and learns of it, since the other ranks' writers count on this one.
+        It may empty `snapshot.leaves`. Whatever goes wrong, the writer starts and learns of it, since the other
+        ranks' writers count on this one.
         """
         leaves, started = snapshot.leaves, False
         into = into or Destination(self._moves, self.buffer.slabs)
@@ -146,6 +148,8 @@ class Stager:
                     for moves, region in zip(into.moves, into.regions, strict=True):
                         _copy(moves, leaves, region)
                 self._hand_over(staged, into.regions)
+                # Freeing each of `state_dict`'s views releases the GIL, which the writer would then take and keep.
+                leaves.clear()
         except BaseException as error:
             _fail(staged, error)
             if not isinstance(error, Exception):
@@ -159,6 +163,7 @@ class Stager:
             hook.remove()
         self._hooks.clear()
         self.wait_for_copy()
+        self._copier.close()
         if self._owns_buffer:
             self.buffer.close()
 
@@ -221,7 +226,7 @@ class Stager:
             except Exception as error:
                 _fail(staged, error)
 
-        self._behind = spawn(copy)
+        self._behind = self._copier.submit(copy)
 
     def wait_for_copy(self, *_: object) -> None:
         if self._behind:

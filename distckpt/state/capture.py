@@ -1,7 +1,9 @@
 """Walk the live state once: its plain values become text, and its tensors a list of references."""
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass
+from itertools import chain, repeat
+from operator import attrgetter
 from typing import Any
 
 import torch
@@ -42,29 +44,13 @@ def capture(state: Mapping[str, object], world: int, tables: TableCache | None =
     walk = Walk(live, tables=tables)
     trees = {name: walk.item(obj, name, 0) for name, obj in live.entries.items()}
 
-    synchronised = _synchronised_parameters(live, world)
-    owned = {id(p): p for view in live.optimizers.values() for _, p in view.parameters.values()}
-    # A state tensor is known by its identity, and a parameter by its memory, since `state_dict` gives a view of it.
-    roles: dict[object, int] = {
-        _memory(parameter): (key in synchronised) * _SYNCHRONISED | (key in owned) * _STEPPED
-        for key, parameter in (synchronised | owned).items()
-    }
-    watched = [parameter for parameter in owned.values() if is_dtensor(parameter)]
-    for view in live.optimizers.values():
-        for parameter, values in view.inner.state.items():
-            role = (id(parameter) in synchronised) * _SYNCHRONISED | _STEPPED
-            for value in values.values() if type(values) is dict and id(parameter) in owned else ():
-                if type(value) is not torch.Tensor and is_dtensor(value):
-                    watched.append(value)
-                    value = internals.local_of(value)
-                roles[id(value)] = role
-    found = [roles.get(id(leaf.local)) or roles.get(_memory(leaf.local), 0) for leaf in walk.leaves]
+    roles, watched = _roles(live, walk.leaves, world)
     return CapturedState(
         trees={name: trees[name] for name in live.names},
         leaves=walk.leaves,
         frozen=walk.frozen,
-        synchronised=[bool(role & _SYNCHRONISED) for role in found],
-        stepped=[bool(role & _STEPPED) for role in found],
+        synchronised=[role & _SYNCHRONISED != 0 for role in roles],
+        stepped=[role & _STEPPED != 0 for role in roles],
         optimizers=[view.optimizer for view in live.optimizers.values()],
         watched=watched,
     )
@@ -100,6 +86,36 @@ def _is_savable(value: object) -> bool:
     except UnsupportedValueError:
         return False
     return True
+
+
+def _roles(live: Live, leaves: list[Leaf], world: int) -> tuple[list[int], list[torch.Tensor]]:
+    """The flags of each leaf, and the DTensors that optimizers step."""
+    synchronised = _synchronised_parameters(live, world)
+    owned = {id(p): p for view in live.optimizers.values() for _, p in view.parameters.values()}
+    # A state tensor is known by its identity, and a parameter by its memory, since `state_dict` gives a view of it.
+    roles: dict[object, int] = {
+        _memory(parameter): (key in synchronised) * _SYNCHRONISED | (key in owned) * _STEPPED
+        for key, parameter in (synchronised | owned).items()
+    }
+    states: dict[int, list[dict[Any, Any]]] = {_STEPPED: [], _STEPPED | _SYNCHRONISED: []}
+    for view in live.optimizers.values():
+        for key, state in zip(map(id, view.inner.state), view.inner.state.values(), strict=True):
+            if type(state) is dict and key in owned:
+                states[(key in synchronised) * _SYNCHRONISED | _STEPPED].append(state)
+    watched = _dtensors_among(owned.values())
+    for role, each in states.items():
+        values = list(chain.from_iterable(map(dict.values, each)))
+        sharded = _dtensors_among(values)
+        watched += sharded
+        roles.update(zip(map(id, chain(values, map(internals.local_of, sharded))), repeat(role)))
+    held = list(map(attrgetter("local"), leaves))
+    by_identity = zip(map(roles.get, map(id, held)), held, strict=True)
+    return [role or roles.get(_memory(tensor), 0) for role, tensor in by_identity], watched
+
+
+def _dtensors_among(values: Collection[Any]) -> list[torch.Tensor]:
+    kinds = set(filter(internals.is_dtensor_type, set(map(type, values))))
+    return [value for value in values if type(value) in kinds] if kinds else []
 
 
 def _memory(tensor: torch.Tensor) -> tuple[int, int] | None:
