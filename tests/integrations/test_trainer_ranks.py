@@ -8,7 +8,9 @@ import torch
 
 import distckpt
 from distckpt.publish import export
-from tests.support.ranks import run_ranks
+from tests.snapshots.jobs import Launcher, join_launcher
+from tests.support.faults import die
+from tests.support.ranks import run_ranks, try_ranks
 
 pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore")]
 
@@ -66,3 +68,31 @@ def test_two_ranks_take_over_crash_are_terminated_export_and_become_one(tmp_path
     alone = t.trained(tmp_path / "resized", model=t.gpt(seed=5, dropout=0), callbacks=[counter := t.At()], **options)
     assert counter.steps == [5, 6]
     torch.testing.assert_close(t.weights(alone.model), expected["resized"], rtol=0, atol=1e-3)
+
+
+def train_with_snapshots(rank, folder, launcher, killed_after):
+    """Two batches make a step. Returns the steps that were run."""
+    from tests.integrations import trainers as t
+
+    t.as_under_torchrun()
+    join_launcher(launcher)
+    options = BEST | {"save_steps": 4}
+    parts = {"data_collator": t.masking, "checkpoint_options": {"snapshot_every": 1}}
+    counter = t.At(killed_after, die)
+    trainer = t.trained(folder / "run", t.scored(t.Trainer), callbacks=[counter], trainer_arguments=parts, **options)
+    parts = {"data_collator": t.masking}
+    t.assert_same_run(trainer, t.trained(folder, t.scored(t.transformers.Trainer), trainer_arguments=parts, **options))
+    return counter.steps
+
+
+def test_with_snapshots_a_kill_costs_at_most_one_completed_step(tmp_path):
+    launcher = Launcher()
+    try:
+        killed = try_ranks(2, train_with_snapshots, tmp_path, launcher.pid, 7, timeout=140)
+        assert -signal.SIGKILL in [outcome.status for outcome in killed], killed
+        steps = run_ranks(2, train_with_snapshots, tmp_path, launcher.pid, None, timeout=140)[0]
+    finally:
+        launcher.lose_memory()
+        launcher.end()
+    assert steps in ([8, 9], [7, 8, 9])
+    assert [info.step for info in distckpt.list_checkpoints(tmp_path / "run")] == [4, 8, 9]
