@@ -89,7 +89,7 @@ def _headline(summary: dict[str, Any]) -> str:
     text += f" after {_duration(summary['wall_seconds'])}, with {_count(summary['restarts'], 'restart')}"
     if summary["restarts_from_snapshots"]:
         text += f" ({summary['restarts_from_snapshots']:,} from snapshots)"
-    if summary["restarts"] and summary["steps_redone"] is not None:
+    if summary["restarts"] and summary["complete"]:
         text += f" and {_count(summary['steps_redone'], 'step')} redone"
     return text
 

@@ -31,7 +31,8 @@ def draw(history: History, title: str) -> Figure:
     for before, after in pairwise(runs):
         resumed = Point(training_began(after), after.start.step)
         chart.line([before.last, resumed], None, color=_GREY, linewidth=0.8, linestyle=":")
-        chart.band(before.last.time, resumed.time, "down" if before.process else "down, or redone later")
+        label, alpha = ("down", 0.2) if before.process else ("down, or redone later", 0.08)
+        chart.band(before.last.time, resumed.time, label, alpha)
     chart.marks([point for each in runs for point in each.saved], "checkpoint", marker="o", color=_GREEN, size=4.5)
     from_snapshots = [Point(training_began(each), each.start.step) for each in runs if each.source == "snapshot"]
     chart.marks(from_snapshots, "resumed from a snapshot", marker="D", color=_PURPLE, size=5)
@@ -42,7 +43,7 @@ def draw(history: History, title: str) -> Figure:
     ):
         chart.marks([each.last for each in runs if each.ending in endings], label, marker=marker, color=color, size=9)
     chart.finish(title)
-    figure.legend(loc="outside lower center", ncols=7, frameon=False)
+    figure.legend(loc="outside lower center", ncols=4, frameon=False)
     return figure
 
 
@@ -66,9 +67,9 @@ class _Chart:
             size = size if len(points) < _MANY_MARKS else 0.6 * size
             self.line(points, label, linestyle="none", marker=marker, color=color, markersize=size, markeredgewidth=0)
 
-    def band(self, start: float, end: float, label: str) -> None:
+    def band(self, start: float, end: float, label: str, alpha: float) -> None:
         if end > start:
-            self._axes.axvspan(self._x(start), self._x(end), color=_GREY, alpha=0.2, lw=0, label=self._once(label))
+            self._axes.axvspan(self._x(start), self._x(end), color=_GREY, alpha=alpha, lw=0, label=self._once(label))
 
     def finish(self, title: str) -> None:
         axes, since = self._axes, datetime.fromtimestamp(self._origin).astimezone()
