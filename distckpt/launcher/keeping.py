@@ -85,7 +85,7 @@ def request(name: str, timeout: float | None, kind: str, descriptors: Sequence[i
         link.connect(_address(name))
         check_same_user(link)
         send(link, [kind, fields], descriptors)
-        slots = []
+        slots: list[tuple[Any, int]] = []
         while True:
             message, received = receive(link)
             if not received:

@@ -43,9 +43,8 @@ def test_replicas_and_small_shards_lose_one_step(tmp_path, new_launcher, oracle,
     assert len(held) == 2
 
 
-@pytest.mark.parametrize(
-    ("options", "others_end"), [({}, False), pytest.param({"every": 2}, True, marks=pytest.mark.slow)], ids=str
-)
+@pytest.mark.slow
+@pytest.mark.parametrize(("options", "others_end"), [({}, False), ({"every": 2}, True)], ids=str)
 def test_large_shards_lose_the_lag_in_the_stats(tmp_path, new_launcher, oracle, options, others_end):
     loop = Loop("fsdp", width=WIDE)
     results, stats, held = lose_a_node(tmp_path, new_launcher, loop, 1, options, others_end=others_end)

@@ -161,7 +161,7 @@ def crash_in_a_save(rank, directory, launcher):
         die_together()
 
 
-@pytest.mark.parametrize("from_memory", [True, False])
+@pytest.mark.parametrize("from_memory", [True, pytest.param(False, marks=pytest.mark.slow)])
 def test_a_save_that_was_cut_short_is_finished(tmp_path, launcher, from_memory):
     saved(tmp_path, 1)
     crashed(2, crash_in_a_save, tmp_path, launcher.pid)

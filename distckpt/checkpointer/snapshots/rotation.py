@@ -46,6 +46,7 @@ class Rotation:
         self._sealer, self._sender = Workers("snapshot"), Workers("transit")
         self._seal_group = Group(cluster.writer.channel.sibling("snapshot"))
         self._send_group = Group(cluster.writer.channel.sibling("transit"))
+        self._reported: Future[object] | None = None  # the seal whose PeerError has been raised
         self._may_grow = True  # by one slot, while this save lasts
         self._logged: set[str] = set()
 
@@ -55,13 +56,20 @@ class Rotation:
         return _has_succeeded(self._sealer.last)
 
     def await_seal(self) -> None:
-        """A lost peer is left for the next collective to raise."""
-        with suppress(PeerError):
-            self._cluster.detector.finish(self._sealer.last, "snapshot", "the sealing of a snapshot")
+        """Raises PeerError, once, if a lost peer has kept it from being sealed: one more step would cost two."""
+        if (sealing := self._sealer.last) is not self._reported:
+            try:
+                self._cluster.detector.finish(sealing, "snapshot", "the sealing of a snapshot")
+                if isinstance(error := sealing.exception(), PeerError):
+                    raise error
+            except PeerError:
+                self._reported = sealing
+                raise
 
     def await_all(self) -> None:
-        self.await_seal()
+        """A lost peer is left for the next collective to raise."""
         with suppress(PeerError):
+            self.await_seal()
             self._cluster.detector.finish(self._sender.last, "transit", "the copying of a snapshot to other nodes")
 
     def progress(self, save_has_ended: bool) -> Progress:
