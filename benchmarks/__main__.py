@@ -8,7 +8,6 @@ import signal
 import sys
 import time
 import uuid
-from collections import defaultdict
 from contextlib import ExitStack
 from pathlib import Path
 
@@ -16,12 +15,12 @@ import fsspec
 import psutil
 import torch
 
-from benchmarks import trials
-from benchmarks.cases import CASES, SLOW, Case
+from benchmarks.cases import CASES
 from benchmarks.contenders import CONTENDERS
 from benchmarks.job import Job
-from benchmarks.report import case_tables, target_table
-from benchmarks.targets import judge
+from benchmarks.report import case_tables, markdown
+from benchmarks.schedule import Schedule, contenders
+from benchmarks.targets import SAMPLES, judge
 
 
 def positive(text: str) -> int:
@@ -35,7 +34,8 @@ def parse() -> argparse.Namespace:
     add = parser.add_argument
     add("cases", nargs="*", help=f"names, or their beginnings (default: all): {', '.join(CASES)}")
     add("--only", nargs="+", choices=CONTENDERS, metavar="CONTENDER", help=f"any of {', '.join(CONTENDERS)}")
-    add("--repeats", type=positive, help="samples of each figure (default: a few, and fewer of slow peers)")
+    add("--targets", action="store_true", help="only what the targets need: no other peers, and no memory")
+    add("--repeats", type=positive, help=f"samples of each figure (default: {SAMPLES} for a target, else a few)")
     add("--no-resume", action="store_true", help="only save, which leaves the checkpoints unchecked")
     add("--folder", default="checkpoints", help="on the disk to measure; several nodes must share it")
     add("--s3", metavar="URL", help="a folder in an object store (default, on one node: a server on loopback)")
@@ -48,40 +48,11 @@ def parse() -> argparse.Namespace:
         parser.error(f"no case begins with {unknown[0]!r}; there are {', '.join(CASES)}")
     options.cases = [name for name in CASES if name.startswith(tuple(options.cases) or "")]
     options.batch = tuple(options.batch or ((8, 1024) if options.device == "cuda" else (1, 8)))
-    if not any(contenders(CASES[name], options) for name in options.cases):
+    if not any(contenders(name, options) for name in options.cases):
         parser.error("none of those contenders runs in those cases")
     if "RANK" not in os.environ:
         parser.error("start it with scripts/benchmark, or under torchrun")
     return options
-
-
-def contenders(case: Case, options: argparse.Namespace) -> list[str]:
-    return [name for name in case.contenders if name in (options.only or CONTENDERS)]
-
-
-def resumes(case: Case, contender: str, way: str) -> int:
-    """How often by default. One is enough to prove the checkpoints of a variant that resumes like another."""
-    if way == "broadcast":
-        return int(contender == "distckpt")
-    if case.kind == "training":
-        return int(contender not in SLOW)
-    if contender == "dcp-tuned":
-        return max(1, case.resume_repeats - 1)
-    return case.resume_repeats if contender in ("distckpt", "floor") else 1
-
-
-def measure(job: Job, case: Case, contender: str, folder: str, options: argparse.Namespace) -> dict[str, list]:
-    repeats = options.repeats or max(1, case.repeats // (2 if contender in SLOW else 1))
-    trial = trials.Trial(case, contender, folder, repeats, options.batch)
-    figures = defaultdict(list, job.run(getattr(trials, case.kind), trial))
-    digests = figures.pop("digest", None)
-    for way in () if options.no_resume else case.resumes:
-        world = job.world // 2 if way == "reshard" else job.world
-        if world and (count := resumes(case, contender, way)):
-            for _ in range(options.repeats or count):
-                for name, samples in job.run(trials.resume, trial, way, digests[0], world=world).items():
-                    figures[name] += samples
-    return dict(figures)
 
 
 def object_store(job: Job, root: Path, options: argparse.Namespace, stack: ExitStack) -> str | None:
@@ -110,20 +81,15 @@ def remove_remote(url: str) -> None:
 
 
 def run_case(job: Job, name: str, root: Path, options: argparse.Namespace) -> dict[str, dict]:
-    case, results = CASES[name].tiny() if options.tiny else CASES[name], {}
+    start = time.monotonic()
     with ExitStack() as stack:
-        home = object_store(job, root, options, stack) if case.s3 else root / name
+        home = object_store(job, root, options, stack) if CASES[name].s3 else str(root / name)
         if home is None:
             say(job, f"{name}: skipped, since several nodes need --s3", sys.stderr)
-            return results
-        fsspec.get_filesystem_class(fsspec.utils.get_protocol(str(home)))  # an import that no contender should pay for
-        for contender in contenders(case, options):
-            if job.world > 1 or not contender.endswith("-copies"):
-                start = time.monotonic()
-                results[contender] = measure(job, case, contender, f"{home}/{contender}", options)
-                shutil.rmtree(root / name, ignore_errors=True)
-                job.barrier()
-                say(job, f"{name}: {contender} took {time.monotonic() - start:.0f} s", sys.stderr)
+            return {}
+        fsspec.get_filesystem_class(fsspec.utils.get_protocol(home))  # an import that no contender should pay for
+        results = Schedule(job, name, home, options).measure()
+    say(job, f"{name} took {time.monotonic() - start:.0f} s", sys.stderr)
     return results
 
 
@@ -148,13 +114,13 @@ def main() -> None:
     root = Path(options.folder, job.share(f"benchmark-{uuid.uuid4().hex[:8]}")).absolute()
     try:
         for name in options.cases:
-            if contenders(CASES[name], options) and (results := run_case(job, name, root, options)):
+            if contenders(name, options) and (results := run_case(job, name, root, options)):
                 report["results"][name] = results
                 report["targets"] = judge(report)
-                say(job, f"\n{case_tables(name, results, spread=True)}\n")
+                say(job, f"\n{case_tables(name, results)}\n", sys.stderr)
                 if job.rank == 0:
                     options.json.write_text(json.dumps(report, indent=1) + "\n")
-        say(job, target_table(report["targets"]))
+        say(job, markdown(report))
         say(job, f"The run took {(time.monotonic() - start) / 60:.1f} minutes", sys.stderr)
     finally:
         shutil.rmtree(root, ignore_errors=True)

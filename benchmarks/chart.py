@@ -23,6 +23,7 @@ NAMES = {
     "dcp-tuned": "DCP, tuned",
     "dcp-overlap": "DCP, tuned, async staging",
     "dcp-process": "DCP, tuned, process mode",
+    "torchsnapshot": "torchsnapshot",
 }
 
 

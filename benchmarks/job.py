@@ -49,7 +49,7 @@ class Job:
         self.barrier()
         ranks = [json.loads(self.store.get(f"{key}/figures/{rank}")) for rank in range(world)]
         return {
-            name: list(map(sum if name == "cpu" else max, zip(*(rank[name] for rank in ranks), strict=True)))
+            name: list(map(sum if name.endswith("cpu") else max, zip(*(rank[name] for rank in ranks), strict=True)))
             for name in ranks[0]
         }
 

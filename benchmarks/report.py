@@ -1,11 +1,13 @@
-"""Print a benchmark's JSON as Markdown tables: python -m benchmarks.report build/benchmark.json"""
+"""Print a benchmark's JSON as the tables of docs/performance.md: python -m benchmarks.report build/benchmark.json"""
 
 import argparse
 import json
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from statistics import median
 
 from benchmarks.cases import CASES
+from benchmarks.targets import judge
 
 # In the order of the columns.
 TIMES = {
@@ -33,6 +35,22 @@ SIZES = {
     "reshard_device_memory": "device memory, on half the ranks",
 }
 LABELS = TIMES | SIZES
+NAMES = {
+    "distckpt": "distckpt",
+    "distckpt-overlap": "distckpt, `overlap=True`",
+    "floor": "The floor",
+    "torch.save": "`torch.save`",
+    "dcp-default": "DCP, default",
+    "dcp-tuned": "DCP, tuned",
+    "dcp-process": "DCP, process mode",
+    "dcp-overlap": "DCP, async staging",
+    "torchsnapshot": "torchsnapshot",
+    "distckpt-copies": "distckpt, `copies=2`",
+    "floor-copies": "The floor with two copies",
+    "plain-transfer": "A plain parallel transfer",
+}
+MAIN_COLUMNS = ("stall", "first_stall", "durable", "cpu", "resume", "save_memory", "resume_memory")
+SHORT_COLUMNS = ("stall", "durable", "resume")
 
 
 def amount(figure: str, *values: float) -> str:
@@ -51,41 +69,76 @@ def _cell(figure: str, samples: list[float] | None, spread: bool) -> str:
 
 
 def _table(rows: list[list[str]]) -> str:
-    """Markdown, padded so that it also reads well in a terminal."""
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    rows = [rows[0], ["-" * width for width in widths], *rows[1:]]
-    return "\n".join("| " + " | ".join(map(str.ljust, row, widths)) + " |" for row in rows)
+    header, *body = ("| " + " | ".join(row) + " |" for row in rows)
+    return "\n".join([header, "|---" * len(rows[0]) + "|", *body])
 
 
-def case_tables(name: str, results: dict[str, dict], spread: bool = False) -> str:
-    parts = [f"### {CASES[name].title} (`{name}`)"]
-    for group in (TIMES, SIZES):
-        if columns := [figure for figure in group if any(figure in figures for figures in results.values())]:
-            rows = [
-                [contender, *(_cell(figure, figures.get(figure), spread or figure == "lost") for figure in columns)]
-                for contender, figures in results.items()
-            ]
-            parts.append(_table([["", *map(group.get, columns)], *rows]))
-    return "\n\n".join(parts)
+def _heading(figure: str) -> str:
+    return LABELS[figure][0].upper() + LABELS[figure][1:]
 
 
-def target_table(verdicts: list[dict]) -> str:
+def _rows(results: dict[str, dict], columns: Sequence[str], spread: bool = False) -> list[list[str]]:
+    return [
+        [name, *(_cell(figure, results[contender].get(figure), spread) for figure in columns)]
+        for contender, name in NAMES.items()
+        if any(figure in results.get(contender, {}) for figure in columns)
+    ]
+
+
+def _figure_table(results: dict[str, dict], wanted: Iterable[str], spread: bool = False) -> str:
+    columns = [figure for figure in wanted if any(figure in figures for figures in results.values())]
+    return _table([["", *map(_heading, columns)], *_rows(results, columns, spread)]) if columns else ""
+
+
+def case_tables(name: str, results: dict[str, dict]) -> str:
+    """Every figure of a case, with its range."""
+    tables = (_figure_table(results, group, spread=True) for group in (TIMES, SIZES))
+    return "\n\n".join([f"### {CASES[name].title} (`{name}`)", *filter(None, tables)])
+
+
+def page_tables(results: dict[str, dict]) -> Iterator[str]:
+    """The first two cases in full, the others in one table, and then the figures that have no column in these."""
+    shown = {"gpt2": MAIN_COLUMNS, "training": ("lost", "step")}
+    for name, columns in shown.items():
+        if name in results:
+            yield f"### {CASES[name].title}\n\n{_figure_table(results[name], columns, spread=name == 'training')}"
+    rows = [
+        ["" if number else CASES[name].title, *row]
+        for name in results
+        if name not in shown
+        for number, row in enumerate(_rows(results[name], SHORT_COLUMNS))
+    ]
+    if rows:
+        yield f"### Other states\n\n{_table([['State', '', *map(_heading, SHORT_COLUMNS)], *rows])}"
+    rows = [
+        [CASES[name].title, NAMES[contender], _heading(figure), _cell(figure, figures[figure], False)]
+        for name in results
+        for contender, figures in results[name].items()
+        for figure in ("broadcast", "reshard", "download", "call")
+        if figure in figures
+    ]
+    if rows:
+        yield f"### Other figures\n\n{_table([['State', '', 'Figure', 'Median'], *rows])}"
+
+
+def verdict_table(title: str, verdicts: list[dict]) -> str:
     rows = [
         [
-            verdict["case"],
-            verdict["contender"],
-            LABELS[verdict["figure"]],
+            CASES[verdict["case"]].title,
+            NAMES[verdict["contender"]],
+            _heading(verdict["figure"]),
             amount(verdict["figure"], verdict["value"]),
-            verdict["against"],
+            NAMES.get(verdict["against"], verdict["against"]),
             amount(verdict["figure"], verdict["reference"]),
+            str(verdict["samples"]),
             "" if verdict["ratio"] is None else f"{verdict['ratio']:.3g}",
             f"{verdict['limit']:.3g}",
             "met" if verdict["met"] else "**missed**",
         ]
         for verdict in verdicts
     ]
-    header = ["case", "contender", "figure", "measured", "against", "reference", "ratio", "at most", ""]
-    return f"### Targets: {sum(verdict['met'] for verdict in verdicts)} of {len(rows)} met\n\n{_table([header, *rows])}"
+    header = ["State", "", "Figure", "Median", "Against", "Its median", "Samples", "Ratio", "At most", ""]
+    return f"### {title}: {sum(verdict['met'] for verdict in verdicts)} of {len(rows)} met\n\n{_table([header, *rows])}"
 
 
 def setting(report: dict) -> str:
@@ -95,13 +148,18 @@ def setting(report: dict) -> str:
 
 def markdown(report: dict, spread: bool = False) -> str:
     intro = f"{setting(report)}. Figures are medians; a range in brackets runs from the least to the greatest sample."
-    tables = [case_tables(name, results, spread) for name, results in report["results"].items()]
-    return "\n\n".join([intro, *tables, target_table(report["targets"])])
+    results = report["results"]
+    tables = [case_tables(name, results[name]) for name in results] if spread else list(page_tables(results))
+    verdicts = judge(report)
+    for title, guard in (("Targets", False), ("Guards", True)):
+        if chosen := [verdict for verdict in verdicts if verdict["guard"] == guard]:
+            tables.append(verdict_table(title, chosen))
+    return "\n\n".join([intro, *tables])
 
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("json", type=Path)
-    parser.add_argument("--spread", action="store_true", help="give the range of every figure")
+    parser.add_argument("--spread", action="store_true", help="give every figure of every case, with its range")
     options = parser.parse_args()
     print(markdown(json.loads(options.json.read_text()), options.spread))

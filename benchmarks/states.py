@@ -1,7 +1,8 @@
 """The training states that are saved: built cheaply, and hashed to prove that a resume was right."""
 
 import functools
-from dataclasses import dataclass, replace
+from array import array
+from dataclasses import dataclass, field, replace
 
 import torch
 import torch.distributed as dist
@@ -28,6 +29,7 @@ class State:
     model: nn.Module  # as the training loop calls it, wrapper included
     optimizer: torch.optim.AdamW
     device: torch.device
+    order: list[int] = field(default_factory=list)  # empty but for the case that measures it
 
     @property
     def module(self) -> nn.Module:
@@ -35,6 +37,9 @@ class State:
 
     def trained(self) -> dict[str, nn.Parameter]:
         return {name: parameter for name, parameter in self.module.named_parameters() if parameter.requires_grad}
+
+    def frozen(self) -> list[nn.Parameter]:
+        return [parameter for parameter in self.module.parameters() if not parameter.requires_grad]
 
     def tensors(self) -> dict[str, Tensor]:
         """Everything that a checkpoint must hold; a tied weight appears once."""
@@ -57,6 +62,7 @@ class State:
     def advance(self) -> None:
         """Change every value, as a training step does, in a fraction of its time."""
         torch._foreach_add_([local(tensor) for tensor in self.tensors().values()], 2**-10)
+        self.order.reverse()
 
     def nbytes(self) -> int:
         return sum(tensor.numel() * tensor.itemsize for tensor in self.tensors().values())
@@ -71,7 +77,7 @@ class State:
 
     def digest(self) -> str:
         """Equal for equal values in any layout. Every rank calls it."""
-        hashed = xxhash.xxh3_128()
+        hashed = xxhash.xxh3_128(array("q", self.order))
         for name, tensor in self.tensors().items():
             hashed.update(name.encode())
             hashed.update((tensor.full_tensor() if isinstance(tensor, DTensor) else tensor).cpu().reshape(-1).numpy())
@@ -92,7 +98,8 @@ def build(case: Case, device: torch.device, seed: int) -> State:
     _fill([parameter for parameter in model.parameters() if not parameter.requires_grad], seed=3)
     if case.layout == "ddp":
         model = DistributedDataParallel(model, gradient_as_bucket_view=True, init_sync=False)
-    return State(model, torch.optim.AdamW(trained, lr=1e-5, fused=True), device)
+    order = torch.randperm(case.integers, generator=torch.Generator().manual_seed(seed)).tolist()
+    return State(model, torch.optim.AdamW(trained, lr=1e-5, fused=True), device, order)
 
 
 def _gpt(case: Case) -> GPT:

@@ -1,4 +1,8 @@
-"""The targets, each a figure of distckpt's as a ratio to a reference from the same run."""
+"""The targets, each a figure of distckpt's as a ratio to a reference from the same run.
+
+`TARGETS` are close to what they are measured against, so the two take turns, for `SAMPLES` samples each. `GUARDS`
+compare with slower peers, and bound memory and growth. They take a few samples.
+"""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -7,6 +11,7 @@ from statistics import median
 from benchmarks.cases import DCP, PEERS
 
 MB = 1_000_000
+SAMPLES = 15  # the floor's own stall varies by a quarter
 
 
 class Run:
@@ -28,6 +33,7 @@ class Target:
     reference: Callable[[Run, "Target"], tuple[str, float]]  # its name and its value
     contender: str = "distckpt"
     cuda_only: bool = False
+    peer: str = ""  # the contender that it takes turns with
 
 
 def best(*contenders: str, figure: str = ""):
@@ -38,6 +44,10 @@ def best(*contenders: str, figure: str = ""):
         return f"{name} {figure}".strip(), values[name]
 
     return reference
+
+
+def paired(case: str, contender: str, figure: str, limit: float, peer: str, peer_figure: str = "") -> Target:
+    return Target(case, figure, limit, best(peer, figure=peer_figure), contender, peer=peer)
 
 
 def fixed(label: str, value: float):
@@ -68,24 +78,33 @@ BOUNDED = fixed("256 MB", 256 * MB)
 SCALING = ("stall", "durable", "resume", "save_memory")
 
 TARGETS = [
+    paired("gpt2", "distckpt", "stall", 1.1, "floor"),
+    paired("gpt2", "distckpt-overlap", "stall", 0.06, "floor"),
+    paired("tensors-20k", "distckpt", "stall", 0.08, "torch.save"),
+    paired("ints", "distckpt", "stall", 2, "torch.save"),
+    paired("gpt2", "distckpt", "durable", 1.1, "floor"),
+    paired("fsdp", "distckpt", "durable", 1.1, "floor"),
+    paired("gpt2", "distckpt-copies", "durable", 1.1, "floor-copies"),
+    paired("gpt2", "distckpt", "resume", 1.1, "floor"),
+    paired("s3", "distckpt", "resume", 1.25, "plain-transfer", "download"),
+    # The base's fingerprint must not depend on how it is sharded, so it costs more than the floor's plain hash.
+    paired("lora-12", "distckpt", "resume", 6, "floor"),
+]
+GUARDS = [
     Target("gpt2", "stall", 0.7, best(*DCP)),
-    Target("gpt2", "stall", 1.25, best("floor")),
     Target("gpt2", "stall", 1.2, best("floor"), cuda_only=True),
     Target("gpt2", "first_stall", 0.5, best(*DCP)),
     *(Target("gpt2", "first_stall", 2, best(name, figure="stall"), name) for name in ("distckpt", "distckpt-overlap")),
     Target("gpt2", "durable", 0.7, best(*DCP)),
-    Target("gpt2", "durable", 1.25, best("floor")),
     Target("gpt2", "cpu", 0.2, best(*DCP)),
     Target("gpt2", "save_memory", 1, share_plus(64)),
     Target("gpt2", "save_device_memory", 1, fixed("64 MB", 64 * MB)),
     Target("gpt2", "resume", 0.7, best(*DCP)),
-    Target("gpt2", "resume", 1.15, best("floor")),
     Target("gpt2", "resume_memory", 1, BOUNDED),
     Target("gpt2", "broadcast_memory", 1, BOUNDED),
     Target("gpt2", "stall", 1 / 10, best(*PEERS), "distckpt-overlap"),
     Target("gpt2", "stall", 1, fixed("20 ms", 0.020), "distckpt-overlap", cuda_only=True),
     Target("gpt2", "stall", 1.1, best("distckpt"), "distckpt-copies"),
-    Target("gpt2", "durable", 1.25, best("floor-copies"), "distckpt-copies"),
     Target("gpt2", "save_memory", 1, _one_copy, "distckpt-copies"),
     Target("training", "lost", 1 / 5, best(*PEERS, "dcp-overlap")),
     Target("training", "lost", 1 / 5, best(*PEERS, "dcp-overlap"), "distckpt-overlap"),
@@ -104,16 +123,21 @@ TARGETS = [
     Target("maybe-save", "call", 0.01, fixed("20 ms step", 0.020)),
     Target("s3", "durable", 1.25, best("plain-transfer")),
     Target("s3", "resume", 1.25, best("plain-transfer")),
-    Target("s3", "resume", 1.25, best("plain-transfer", figure="download")),
     Target("s3", "save_memory", 1, share_plus(256)),
     Target("s3", "resume_memory", 1, BOUNDED),
 ]
 
 
+def taking_turns(case: str, *figures: str) -> set[str]:
+    """The contenders that a target compares in this case: by one of `figures`, if any are given."""
+    targets = [target for target in TARGETS if target.case == case and (not figures or target.figure in figures)]
+    return {name for target in targets for name in (target.contender, target.peer)}
+
+
 def judge(report: dict) -> list[dict]:
     """A verdict on each target whose figure and reference were both measured."""
     run, verdicts = Run(report), []
-    for target in TARGETS:
+    for target in (*TARGETS, *GUARDS):
         if target.cuda_only and not run.cuda:
             continue
         try:
@@ -131,6 +155,8 @@ def judge(report: dict) -> list[dict]:
                 "reference": reference,
                 "ratio": value / reference if reference > 0 else None,  # noise can make a difference negative
                 "limit": target.limit,
+                "guard": not target.peer,
+                "samples": len(run.results[target.case][target.contender][target.figure]),
                 "met": reference > 0 and value <= target.limit * reference,
             }
         )

@@ -35,37 +35,76 @@ class Trial:
 
 
 def saves(trial: Trial, device: torch.device) -> Figures:
-    """A first save and then `repeats` more, each with the machine to itself."""
+    """A first save and then `repeats` more, with the process to the one contender, so that its memory shows."""
     state = build(trial.case, device, seed=0)
     memory = Memory(device)
-    contender = CONTENDERS[trial.contender](state, trial.folder)
-    contender.start()
-    state.fill_optimizer()
-    for _ in range(2):
-        state.optimizer.step()  # with no gradients this only runs the hooks
-        wait_until_idle()
+    (contender,) = _started([trial], state)
     figures = defaultdict(list)
     for step in range(1, trial.repeats + 2):
         state.advance()
-        workers = iter(DataLoader(range(1), num_workers=1, multiprocessing_context="fork"))
-        next(workers)
-        state.optimizer.step()
-        memory.warm(contender.allocates(step))
-        cpu, start = cpu_seconds(), start_together(device)
-        pending = contender.save(step)
-        stall = now(device) - start
-        pending.result()
-        durable, cpu = time.perf_counter() - start, cpu_seconds() - cpu
-        taken = {"first_stall": stall} if step == 1 else {"stall": stall, "durable": durable, "cpu": cpu}
+        taken = _timed_save(contender, step, memory)
+        if step == 1:
+            taken = {"first_stall": taken["stall"]}
         for name, value in taken.items():
             figures[name].append(value)
-        del workers
-        _tidy(contender, step)
     figures |= memory.extra("save", state.optimizer_bytes())
     contender.close()
     if not trial.case.s3:
         figures["written"] = [sum(path.stat().st_size for path in files(trial.folder))]
     return {**figures, "state": [state.nbytes()], "digest": [state.digest()]}
+
+
+def alternating_saves(trials: list[Trial], device: torch.device) -> Figures:
+    """The contenders take turns to save one state, so that all meet the same machine. Names are "contender/figure"."""
+    state = build(trials[0].case, device, seed=0)
+    memory = Memory(device)
+    contenders = dict(zip((trial.contender for trial in trials), _started(trials, state), strict=True))
+    figures = defaultdict(list)
+    for step in range(1, trials[0].repeats + 2):
+        state.advance()
+        for name in rotated(list(contenders), step):
+            taken = _timed_save(contenders[name], step, memory)
+            if step > 1:
+                for figure, value in taken.items():
+                    figures[f"{name}/{figure}"].append(value)
+    for contender in contenders.values():
+        contender.close()
+    return {**figures, "digest": [state.digest()]}
+
+
+def rotated(names: list[str], turn: int) -> list[str]:
+    """Each goes first in its turn."""
+    first = turn % len(names)
+    return names[first:] + names[:first]
+
+
+def _started(trials: list[Trial], state: State) -> list[Contender]:
+    """The contenders as a run has them after its first steps."""
+    contenders = [CONTENDERS[trial.contender](state, trial.folder) for trial in trials]
+    for contender in contenders:
+        contender.start()
+    state.fill_optimizer()
+    for _ in range(2):
+        state.optimizer.step()  # with no gradients this only runs the hooks
+        wait_until_idle()
+    return contenders
+
+
+def _timed_save(contender: Contender, step: int, memory: Memory) -> dict[str, float]:
+    """One save with the machine to itself."""
+    device = contender.state.device
+    workers = iter(DataLoader(range(1), num_workers=1, multiprocessing_context="fork"))
+    next(workers)
+    contender.state.optimizer.step()
+    memory.warm(contender.allocates(step))
+    cpu, start = cpu_seconds(), start_together(device)
+    pending = contender.save(step)
+    stall = now(device) - start
+    pending.result()
+    taken = {"stall": stall, "durable": time.perf_counter() - start, "cpu": cpu_seconds() - cpu}
+    del workers
+    _tidy(contender, step)
+    return taken
 
 
 def resume(trial: Trial, device: torch.device, way: str, expected: str) -> Figures:

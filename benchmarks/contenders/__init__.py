@@ -4,7 +4,7 @@ from functools import partial
 
 from benchmarks.contenders.floor import Floor, PlainTransfer
 from benchmarks.contenders.ours import Distckpt
-from benchmarks.contenders.peers import DcpDefault, DcpTuned, TorchSave
+from benchmarks.contenders.peers import DcpDefault, DcpTuned, TorchSave, TorchSnapshot
 
 CONTENDERS = {
     "distckpt": Distckpt,
@@ -18,4 +18,5 @@ CONTENDERS = {
     "dcp-tuned": DcpTuned,
     "dcp-process": partial(DcpTuned, process=True),
     "dcp-overlap": partial(DcpTuned, overlap=True),
+    "torchsnapshot": TorchSnapshot,
 }

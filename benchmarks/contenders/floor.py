@@ -102,6 +102,8 @@ class Floor(Contender):
         self._allocate_optimizer()
         for owner in self.stream.owners:
             self._read(f"{self.path(step)}/{owner}{'-copy' if self.group else ''}", owner)
+        for parameter in self.state.frozen():  # nothing else shows that this is the base that was trained on
+            xxh3(local(parameter.detach()).cpu().numpy())
 
     def _allocate_optimizer(self) -> None:
         """On huge pages, which are much quicker to touch for the first time."""

@@ -8,10 +8,10 @@ from distckpt import CheckpointManager, Trainable
 class Distckpt(Contender):
     def __init__(self, state: State, folder: str, *, overlap: bool = False, copies: int = 1) -> None:
         super().__init__(state, folder)
-        frozen = any(not parameter.requires_grad for parameter in state.model.parameters())
+        entries = {"model": Trainable(state.model) if state.frozen() else state.model, "optimizer": state.optimizer}
         self.manager = CheckpointManager(
             f"{folder}/rank-{self.rank}" if copies > 1 else folder,
-            {"model": Trainable(state.model) if frozen else state.model, "optimizer": state.optimizer},
+            entries | {"order": state.order} if state.order else entries,
             keep=1,
             overlap=overlap,
             copies=copies,

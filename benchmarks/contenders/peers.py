@@ -1,19 +1,21 @@
-"""What PyTorch offers: torch.save, and torch.distributed.checkpoint (DCP) as documented and at its best."""
+"""The peers: torch.save, torch.distributed.checkpoint (DCP) as documented and at its best, and torchsnapshot."""
 
 import os
 import resource
 import shutil
 import sys
-from concurrent.futures import Future
+from concurrent.futures import Future, ThreadPoolExecutor
 
 import torch
 import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
+import torchsnapshot
 from torch.distributed.checkpoint.staging import DefaultStager, StagingOptions
 from torch.distributed.checkpoint.state_dict import get_state_dict, set_state_dict
 from torch.distributed.checkpoint.state_dict_saver import AsyncCheckpointerType
 
 from benchmarks.contenders.base import Contender
+from benchmarks.meters import files
 from benchmarks.states import State
 
 
@@ -24,7 +26,7 @@ class TorchSave(Contender):
         if self.rank == 0:
             os.makedirs(self.path(step))
             with open(f"{self.path(step)}/state.pt", "wb") as file:
-                torch.save((self.state.module.state_dict(), self.state.optimizer.state_dict()), file)
+                torch.save((self.state.module.state_dict(), self.state.optimizer.state_dict(), self.state.order), file)
                 file.flush()
                 os.fsync(file.fileno())
         done = Future()
@@ -36,7 +38,8 @@ class TorchSave(Contender):
 
     def resume(self, step):
         # The unrestricted unpickler is the faster one. With mmap=True the optimizer's state would be left unread.
-        model, optimizer = torch.load(f"{self.path(step)}/state.pt", self.state.device, weights_only=False)
+        model, optimizer, order = torch.load(f"{self.path(step)}/state.pt", self.state.device, weights_only=False)
+        self.state.order[:] = order
         self.state.module.load_state_dict(model)
         self.state.optimizer.load_state_dict(optimizer)
 
@@ -115,3 +118,33 @@ class DcpTuned(DcpDefault):
     def resume(self, step):
         self.state.allocate_optimizer()
         dcp.load(self.state.tensors(), checkpoint_id=self.path(step))
+
+
+class TorchSnapshot(Contender):
+    """async_take of a flat dict of the live tensors, with replicas shared out among the ranks.
+
+    It does not sync its files, so the ranks do that once it has written them. On CPU it writes a tensor of 128 MB or
+    more from the live memory, with no copy. That shortens its stall, and is safe only since nothing trains meanwhile.
+    """
+
+    def __init__(self, state: State, folder: str) -> None:
+        super().__init__(state, folder)
+        self.syncer = ThreadPoolExecutor(1)
+
+    def save(self, step):
+        entries = {"state": torchsnapshot.StateDict(self.state.tensors())}
+        pending = torchsnapshot.Snapshot.async_take(self.path(step), entries, replicated=["**"])
+        return self.syncer.submit(self._sync, pending, step)
+
+    def allocates(self, step):
+        return 2 * self.state.nbytes() // self.world
+
+    def resume(self, step):
+        self.state.allocate_optimizer()
+        torchsnapshot.Snapshot(self.path(step)).restore({"state": torchsnapshot.StateDict(self.state.tensors())})
+
+    def _sync(self, pending, step: int) -> None:
+        pending.wait()
+        for path in sorted(files(self.path(step)))[self.rank :: self.world]:
+            with path.open("rb") as file:
+                os.fsync(file.fileno())

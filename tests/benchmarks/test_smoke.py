@@ -4,6 +4,7 @@ import json
 import os
 import subprocess
 import sys
+from argparse import Namespace
 from pathlib import Path
 
 import pytest
@@ -12,7 +13,7 @@ import torch
 from tests.support.ranks import run_ranks
 
 ROOT = Path(__file__).parents[2]
-CONTENDERS = ["floor", "distckpt", "floor-copies", "distckpt-copies", "torch.save", "dcp-tuned"]
+CONTENDERS = ["floor", "distckpt", "floor-copies", "distckpt-copies", "torch.save", "dcp-tuned", "torchsnapshot"]
 
 pytestmark = [
     pytest.mark.skipif(sys.platform != "linux", reason="the benchmark reads /proc"),
@@ -38,11 +39,46 @@ def test_a_tiny_run_measures_every_contender_and_judges_the_targets(tmp_path):
         assert len(figures["stall"]) == len(figures["resume"]) == 1, name
     assert "broadcast" in results["distckpt"]
 
+    targets = [(one["contender"], one["figure"], one["against"]) for one in report["targets"] if not one["guard"]]
+    assert ("distckpt", "resume", "floor") in targets and ("distckpt-copies", "durable", "floor-copies") in targets
     (target,) = [one for one in report["targets"] if one["figure"] == "durable" and one["against"] == "dcp-tuned"]
     assert target["ratio"] == results["distckpt"]["durable"][0] / results["dcp-tuned"]["durable"][0]
     assert target["met"] == (target["ratio"] <= 0.7)
     assert markdown(report).split("### Targets")[1] in run.stdout
     assert not list((tmp_path / "data").iterdir())
+
+
+class _CountingJob:
+    """Stands for the ranks: it notes each trial, and returns as many samples as that asks for."""
+
+    world = 2
+
+    def __init__(self):
+        self.resumes = []
+
+    def run(self, measure, trial, *arguments, world=None):
+        if arguments:
+            self.resumes.append(trial.contender)
+            return {"resume": [1.0], "download": [1.0]}
+        figures = {f"{each.contender}/{name}": [1.0] * each.repeats for each in trial for name in ("stall", "durable")}
+        return figures | {"digest": [""]}
+
+    def barrier(self):
+        pass
+
+
+def test_every_target_gets_15_samples_and_resumes_alternate(tmp_path):
+    from benchmarks.schedule import Schedule
+    from benchmarks.targets import TARGETS
+
+    options = Namespace(targets=True, only=None, repeats=None, tiny=False, no_resume=False, batch=(1, 8))
+    for target in TARGETS:
+        job = _CountingJob()
+        results = Schedule(job, target.case, str(tmp_path / "data"), options).measure()
+        assert [len(results[name][target.figure]) for name in (target.contender, target.peer)] == [15, 15], target
+        if target.figure == "resume":
+            pair = [name for name in job.resumes if name in (target.contender, target.peer)]
+            assert all(first != second for first, second in zip(pair[::2], pair[1::2], strict=True)), target
 
 
 def _resume_the_step_before(rank, folder):
