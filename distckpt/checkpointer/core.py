@@ -363,8 +363,13 @@ class Checkpointer:
     def _continue_snapshot(self, snapshot: Recovered) -> None:
         found = snapshot.checkpoints
         self._lineage = self._lineage.resumed(found.catalog, found.commit, found.lost).past_snapshot(snapshot.commit)
-        for step, metrics in snapshot.note.recorded if self._cluster.rank == 0 else ():
-            self._metrics.add(step, metrics)
+        if snapshot.has_finished_save:
+            with take_directory(self._run, self._lineage, new_run_id(self._cluster.nonce)):
+                self._writer.collect_garbage(self._lineage.as_if_saved(), dict(snapshot.note.recorded))
+                self._await_writer()
+        elif self._cluster.rank == 0:
+            for step, metrics in snapshot.note.recorded:
+                self._metrics.add(step, metrics)
         self._monitor.found_snapshot(snapshot.commit.step, found, self._lineage)
 
     def _start_save(self, state: Mapping[str, object], step: object, metrics: object, pin: bool) -> PendingSave:

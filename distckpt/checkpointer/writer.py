@@ -94,8 +94,9 @@ class WriterThread:
         """Record these metrics, and finish what has yielded. The result is the failure to record them, if any."""
         return self._thread.submit(partial(self._catch_up, lineage, recorded, repairs))
 
-    def collect_garbage(self, lineage: Lineage) -> None:
-        self._thread.submit(partial(self._maintain, lineage, self._survey_changes))
+    def collect_garbage(self, lineage: Lineage, recorded: MetricsByStep | None = None) -> None:
+        """These metrics are recorded first, since they may decide what is kept."""
+        self._thread.submit(partial(self._collect_garbage, lineage, recorded or {}))
 
     def continue_repairs(self) -> None:
         self._thread.submit(self._repair)
@@ -196,6 +197,10 @@ class WriterThread:
         if repairs:
             self._repair()
         return None
+
+    def _collect_garbage(self, lineage: Lineage, recorded: MetricsByStep) -> None:
+        self._unrecorded = merged(self._unrecorded, recorded)
+        self._maintain(lineage, self._survey_changes)
 
     def _survey_changes(self) -> Catalog:
         changes = self._run.survey_changes(self._history.unchanged(but=list(map(step_folder, self._unrecorded))))

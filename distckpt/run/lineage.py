@@ -54,6 +54,10 @@ class Lineage:
         """After `resumed` from the commit that a snapshot continues, which knows of more restarts and training."""
         return replace(self, run=snapshot.run, restarts=snapshot.restarts + 1, trained_seconds=snapshot.trained_seconds)
 
+    def as_if_saved(self) -> "Lineage":
+        """For the work that follows a commit, when the resume itself has finished the save of the head."""
+        return replace(self, resumed_at=0)
+
     def attempted(self, commit: Commit) -> "Lineage":
         """Never reuse this id or sequence number, even if the save fails: a manifest with them may be on one disk."""
         return replace(self, highest=commit.sequence, known=self.known | {commit.id})

@@ -150,6 +150,19 @@ def test_if_the_keeper_dies_too_the_checkpoint_stands(tmp_path, launcher):
     assert_tidy([tmp_path], [1, 3])
 
 
+def resume_and_close(rank, directory, launcher):
+    with warnings_logged() as warnings:
+        return resume(rank, directory, launcher), warnings
+
+
+def test_one_that_nothing_has_followed_outlasts_a_clean_end(tmp_path, launcher):
+    crashed(1, crash_after, tmp_path, launcher.pid, [1, 2])
+    ((mark, [warning]),) = run_ranks(1, resume_and_close, tmp_path, launcher.pid)
+    launcher.end()
+    assert (mark, written(tmp_path)) == (2, [2])
+    assert "only in a snapshot" in warning
+
+
 def crash_in_a_save(rank, directory, launcher):
     with intercepted(directory, hang, ["replace"]):
         job = Stepper(directory, launcher)
@@ -168,7 +181,9 @@ def test_a_save_that_was_cut_short_is_finished(tmp_path, launcher, from_memory):
     assert steps_in(tmp_path) == [1]
     if not from_memory:
         launcher.end()
-    assert run_ranks(1, resume, tmp_path, launcher.pid if from_memory else None) == [6]
+    assert run_ranks(1, resume, tmp_path, launcher.pid if from_memory else None, {"keep": 1}) == [6]
+    assert steps_in(tmp_path) == [3]
+    assert not list(tmp_path.glob("step-*/*.tmp"))
     info = list_checkpoints(tmp_path)[-1]
     assert (info.step, info.pinned, info.metrics) == (3, True, {"loss": 0.5, "accuracy": 0.9})
     assert resumed(tmp_path) == 3

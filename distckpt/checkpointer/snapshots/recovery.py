@@ -48,7 +48,7 @@ class Recovered:
     info: CheckpointInfo
     checkpoints: Found[None]  # with the commit that the snapshot continues
     copied: str  # the snapshot to retain against the loss of a node
-    from_memory: bool
+    has_finished_save: bool
     result: Any
 
 
@@ -99,7 +99,8 @@ class Recovery:
         from_memory = [any(run.places[place].tier == IN_MEMORY for place in places) for places in stored.holders]
         if not checkpoints.commits and not all(from_memory):
             _check_every_byte(stored)  # nothing could take the place of what a load that fails has overwritten
-        if resuming and (owed := survey.inventory.note_of(owed_save(note, checkpoints))):
+        owed = survey.inventory.note_of(owed_save(note, checkpoints)) if resuming else None
+        if owed:
             self._finish_save(_fetch(run, survey, owed), checkpoints)
             checkpoints = self._survey_checkpoints()
         head = next((each for each in checkpoints.all_commits if each.id == (note.owed or parent)), None)
@@ -110,7 +111,7 @@ class Recovery:
             info=run.info(survey.files, commit),
             checkpoints=Found(checkpoints, head, lost=dict.fromkeys(note.lost, "")),
             copied=next((key for key in note.retained if key in whole), note.id),
-            from_memory=any(from_memory),
+            has_finished_save=owed is not None,
             result=use(stored),
         )
 

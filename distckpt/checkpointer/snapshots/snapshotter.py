@@ -188,11 +188,14 @@ class Snapshotter:
     # Ending
 
     def discard(self, *, is_failing: bool) -> None:
-        """At `close`: free everything, unless a rank is failing. A job that has only read leaves the folder alone."""
+        """At `close`: free everything, unless a rank is failing. A snapshot that nothing has followed stays."""
         if self._group.on_any_rank("is an exception on its way", lambda: is_failing):
             self._script = None
-        elif self._has_trained or (self._resumed and self._resumed.from_memory):
+        elif self._has_trained:
             self._group.run_on_all("free the snapshots", self._free)
+        elif (resumed := self._resumed) and resumed.note.owed != resumed.note.id and self._group.rank == 0:
+            step = resumed.note.step
+            log.warning("Step %d is only in a snapshot, which stays. `save(%d)` would make it a checkpoint", step, step)
 
     def close(self, lineage: Lineage, error: BaseException | None, *, is_broken: bool) -> None:
         """The keeper goes on holding what `discard` has not freed, unless that turns out to be of no use."""
