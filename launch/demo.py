@@ -1,13 +1,15 @@
 """Train twice on two ranks: undisturbed, and with one rank killed and one frozen. The weights must come out equal."""
 
 import argparse
+import math
 import os
 import re
 import subprocess
 import sys
 import tempfile
 import time
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from itertools import pairwise
 from pathlib import Path
 
 import psutil
@@ -15,7 +17,6 @@ import psutil
 from distckpt.launcher.server import PROCESS_NAME
 
 HERE = Path(__file__).resolve().parent
-STEP_TIMEOUT = 2  # seconds
 # What is done to a rank, and how it is announced.
 FAULTS = {
     "kill": (psutil.Process.kill, "killed a rank (kill -9 {})"),
@@ -31,42 +32,62 @@ class Fault:
     seconds: float | None = None  # until the next completed step
 
 
-def train(folder: Path, size: str, steps: int, planned: dict[int, str]) -> tuple[str, list[Fault]]:
-    """Run train.py under `distckpt run`, with faults after the planned steps. Returns the digest of its weights."""
+@dataclass
+class Run:
+    """What train.py's output has said so far."""
+
+    step_timeout: int
+    step: int = 0
+    step_ends: list[float] = field(default_factory=list)
+    faults: list[Fault] = field(default_factory=list)
+    weights: str = ""  # their digest, at the end
+
+    def read(self, line: str) -> None:
+        fault = self.faults[-1] if self.is_recovering() else None
+        if match := re.search(r"starting after step (\d+).*", line):
+            show(match[0])
+            if fault:
+                fault.steps_redone = self.step - int(match[1])
+        elif match := re.search(r"step (\d+): epoch.*", line):
+            self.step = int(match[1])
+            self.step_ends.append(time.monotonic())
+            if fault and fault.steps_redone is not None:
+                fault.seconds = time.monotonic() - fault.began
+                show(f"{match[0]}    <- {fault.seconds:.1f} s after the {fault.kind}")
+            elif self.step % 10 == 0:
+                show(match[0])
+        elif match := re.search(r"final weights (\w+)", line):
+            self.weights = match[1]
+            show(match[0])
+        elif match := re.search(r"distckpt: step_timeout .*(?=\. Ending)|saved step.*", line):
+            show(match[0])
+
+    def is_recovering(self) -> bool:
+        return bool(self.faults) and self.faults[-1].seconds is None
+
+
+def train(folder: Path, size: str, steps: int, step_timeout: int, planned: list[tuple[int, str]]) -> Run:
+    """Run train.py under `distckpt run`, with each planned fault after its step."""
     command = [HERE / "one_node.sh", "--nproc-per-node=2", "--max-restarts=10", f"--log-dir={folder}/logs"]
     command += [HERE / "train.py", "--device=cpu", f"--folder={folder}/run", f"--size={size}", "--batch-size=4"]
     # The only checkpoint is the last step's, so all that a restart gets back is from a snapshot.
-    command += [f"--steps={steps}", f"--every={steps}", "--log-every=1", f"--step-timeout={STEP_TIMEOUT}"]
+    command += [f"--steps={steps}", f"--every={steps}", "--log-every=1", f"--step-timeout={step_timeout}"]
     environment = {**os.environ, "PATH": f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"}
-    output, faults, step = "", [], 0
-    with psutil.Popen(command, env=environment, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True) as run:
+    run, output, to_come = Run(step_timeout), "", list(planned)
+    with psutil.Popen(command, env=environment, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True) as job:
         try:
-            for line in run.stdout:
+            for line in job.stdout:
                 output += line
-                fault = faults[-1] if faults and faults[-1].seconds is None else None
-                if match := re.search(r"starting after step (\d+).*", line):
-                    show(match[0])
-                    if fault:
-                        fault.steps_redone = step - int(match[1])
-                elif match := re.search(r"step (\d+): epoch.*", line):
-                    step = int(match[1])
-                    if fault and fault.steps_redone is not None:
-                        fault.seconds = time.monotonic() - fault.began
-                        show(f"{match[0]}    <- {fault.seconds:.1f} s after the {fault.kind}")
-                    elif step in planned and len(faults) == sorted(planned).index(step):
-                        show(match[0])
-                        faults.append(hit(run, planned[step]))
-                    elif step % (steps // 4) == 0:
-                        show(match[0])
-                elif match := re.search(r"distckpt: step_timeout [^.]*|saved step.*|final weights.*", line):
-                    show(match[0])
+                run.read(line)
+                if to_come and run.step == to_come[0][0] and not run.is_recovering():
+                    run.faults.append(hit(job, to_come.pop(0)[1]))
         except KeyboardInterrupt:
-            for process in run.children():
+            for process in job.children():
                 process.resume()  # a frozen rank would not hear of it
             raise
-    if run.returncode:
-        sys.exit(f"{output}\nFAILED: distckpt run exited with status {run.returncode}")
-    return re.findall(r"final weights (\w+)", output)[-1], faults
+    if job.returncode:
+        sys.exit(f"{output}\nFAILED: distckpt run exited with status {job.returncode}")
+    return run
 
 
 def hit(launcher: psutil.Process, kind: str) -> Fault:
@@ -81,19 +102,19 @@ def show(text: str) -> None:
     print(f"  {text}", flush=True)
 
 
-def verdict(expected: str, found: str, faults: list[Fault]) -> str:
-    """Sum up the two runs, or exit with the reason why they prove nothing."""
-    if [fault.kind for fault in faults if fault.seconds is not None] != list(FAULTS):
+def verdict(expected: str, run: Run) -> str:
+    """Sum up the run with faults, or exit with the reason why it proves nothing."""
+    if [fault.kind for fault in run.faults if fault.seconds is not None] != list(FAULTS):
         sys.exit("FAILED: training was over before a fault took effect; give it more --steps")
-    if found != expected:
-        sys.exit(f"FAILED: the final weights differ: {expected} undisturbed, {found} after the faults")
-    kill, freeze = faults
+    if run.weights != expected:
+        sys.exit(f"FAILED: the final weights differ: {expected} undisturbed, {run.weights} after the faults")
+    kill, freeze = run.faults
     if (redone := max(kill.steps_redone, freeze.steps_redone)) > 1:
         sys.exit(f"FAILED: a restart redid {redone} completed steps")
     return (
         f"The kill cost {kill.seconds:.1f} s. The freeze cost {freeze.seconds:.1f} s, with a step_timeout of "
-        f"{STEP_TIMEOUT} s. Completed steps redone: {kill.steps_redone} and {freeze.steps_redone}.\n"
-        f"The final weights equal the undisturbed run's: {found}."
+        f"{run.step_timeout} s. Completed steps redone: {kill.steps_redone} and {freeze.steps_redone}.\n"
+        f"The final weights equal the undisturbed run's: {run.weights}."
     )
 
 
@@ -106,11 +127,13 @@ def main() -> None:
         parser.error("--steps must be at least 12")
     with tempfile.TemporaryDirectory(prefix="distckpt-demo-") as folder:
         print("An undisturbed run:", flush=True)
-        expected, _ = train(Path(folder, "undisturbed"), args.size, args.steps, {})
+        undisturbed = train(Path(folder, "undisturbed"), args.size, args.steps, 300, [])
         print("The same run, with faults:", flush=True)
-        planned = {args.steps // 4: "kill", args.steps // 2: "freeze"}
-        found, faults = train(Path(folder, "disturbed"), args.size, args.steps, planned)
-    print(verdict(expected, found, faults))
+        slowest_step = max(end - before for before, end in pairwise(undisturbed.step_ends))
+        step_timeout = max(2, math.ceil(3 * slowest_step))
+        planned = [(args.steps // 4, "kill"), (args.steps // 2, "freeze")]
+        disturbed = train(Path(folder, "disturbed"), args.size, args.steps, step_timeout, planned)
+    print(verdict(undisturbed.weights, disturbed))
 
 
 if __name__ == "__main__":

@@ -36,9 +36,10 @@ def read_until(process, text):
 
 
 def test_the_demos_kill_and_freeze_cost_at_most_a_step_and_leave_the_weights_equal(tmp_path, capsys):
-    found, faults = demo.train(tmp_path / "disturbed", "tiny", 96, {5: "kill", 30: "freeze"})
-    undisturbed = run_ranks(2, train, f"--folder={tmp_path / 'whole'}", "--steps=96", "--batch-size=4")[0]
-    summary = demo.verdict(weights(undisturbed), found, faults)
+    disturbed = demo.train(tmp_path / "disturbed", "tiny", 60, 3, [(4, "kill"), (12, "freeze")])
+    options = [f"--folder={tmp_path / 'whole'}", "--steps=60", "--batch-size=4", "--snapshot-every=0"]
+    undisturbed = run_ranks(2, train, *options)[0]
+    summary = demo.verdict(weights(undisturbed), disturbed)
     assert re.search(rf"kill cost \d.*freeze cost \d.*redone: [01] and [01].*{weights(undisturbed)}", summary, re.S)
     assert re.search(r"rank \d did not answer", capsys.readouterr().out)
 
@@ -48,8 +49,9 @@ def test_the_demos_kill_and_freeze_cost_at_most_a_step_and_leave_the_weights_equ
     [((1, 3.0), "b", "weights differ"), ((2, 3.0), "a", "redid 2"), ((None, None), "a", "over before a fault")],
 )
 def test_the_demo_fails_when_it_has_shown_nothing(freeze, found, message):
+    run = demo.Run(2, faults=[demo.Fault("kill", 0, 0, 1.0), demo.Fault("freeze", 0, *freeze)], weights=found)
     with pytest.raises(SystemExit, match=message):
-        demo.verdict("a", found, [demo.Fault("kill", 0, 0, 1.0), demo.Fault("freeze", 0, *freeze)])
+        demo.verdict("a", run)
 
 
 def test_sigterm_saves_the_step_that_was_running(tmp_path):
