@@ -1,6 +1,5 @@
 """All-gathers of many megabytes: by the job's own process group, or around a ring of distckpt's connections."""
 
-import time
 from collections.abc import Sequence
 from concurrent.futures import Future, wait
 from contextlib import closing
@@ -11,12 +10,11 @@ from typing import TYPE_CHECKING
 from distckpt.background import Workers, spawn
 from distckpt.comm.group import Group
 from distckpt.comm.sockets import POLL_SECONDS
-from distckpt.errors import PeerError
+from distckpt.comm.torch_groups import DeviceGather
 
 if TYPE_CHECKING:
     import torch
 
-_WORK_POLL_SECONDS = 0.0005
 _STOP_SECONDS = 2.0
 
 
@@ -37,14 +35,14 @@ class BulkGather:
 
     def __init__(self, group: Group, ranks: Sequence[int], devices: Sequence["torch.device"]) -> None:
         self._group, self._ranks = group, ranks
-        self._device = _choose_device(group, devices) if len(ranks) == group.world else None
-        self._on_device: torch.Tensor | None = None
+        device = _choose_device(group, devices) if len(ranks) == group.world else None
+        self._gather = DeviceGather(group.job, device, group.rank, group.world) if group.job and device else None
 
     def __call__(self, buffer: memoryview) -> None:
-        if self._device is None:
+        if self._gather is None:
             self._by_own_connections(buffer)
         else:
-            self._by_process_group(buffer, self._device)
+            self._by_process_group(buffer, self._gather)
 
     def _by_own_connections(self, buffer: memoryview) -> None:
         channel, count, position = self._group.channel, len(self._ranks), self._ranks.index(self._group.rank)
@@ -60,24 +58,17 @@ class BulkGather:
                 for send in sends:
                     send.result()
 
-    def _by_process_group(self, buffer: memoryview, device: "torch.device") -> None:
+    def _by_process_group(self, buffer: memoryview, gather: DeviceGather) -> None:
         """A collective of torch's cannot be taken back, and does not always notice that a rank has died.
 
         So none begins until every rank is ready: whatever goes wrong between two of them leaves the job's group as it
         was. And it runs on a thread of its own, since NCCL's first one blocks, while this thread hears of failures.
         """
-        import torch
-
-        def prepare() -> "torch.Tensor":
-            if device.type == "cpu":
-                return torch.frombuffer(buffer, dtype=torch.uint8)
-            if self._on_device is None or len(self._on_device) != len(buffer):
-                self._on_device = torch.empty(len(buffer), dtype=torch.uint8, device=device)
-            return self._on_device
-
         group, channel = self._group, self._group.channel
-        carrier = group.run_on_all("ready to pass blocks", prepare)
-        done = spawn(lambda: self._run_collective(torch.frombuffer(buffer, dtype=torch.uint8), carrier))
+        group.run_on_all("ready to pass blocks", partial(gather.prepare, len(buffer)))
+        # Until gloo gives up on a frozen rank, the process cannot exit. The failure detector is to speak first.
+        timeout = channel.detector.timeout + 10
+        done = spawn(lambda: gather.run(buffer, timeout, lambda: channel.detector.failure))
         waiting = channel.detector.waiting(channel.name, channel.operation, (group.rank - 1) % group.world)
         with channel.broken_if_interrupted(), waiting as check:
             try:
@@ -89,27 +80,6 @@ class BulkGather:
                 reason = f"torch's all-gather failed on rank {group.rank} in {channel.operation}: {error}"
                 channel.detector.fail_after_news(channel.operation, reason)
         group.report_progress()
-
-    def _run_collective(self, host: "torch.Tensor", carrier: "torch.Tensor") -> None:
-        import torch
-
-        group, job, detector = self._group, self._group.job, self._group.channel.detector
-        assert job
-        size = len(host) // group.world
-        own = slice(group.rank * size, (group.rank + 1) * size)
-        with torch.inference_mode(carrier.is_inference()), torch.cuda.device(carrier.device if carrier.is_cuda else -1):
-            if carrier.is_cuda:
-                carrier[own].copy_(host[own])
-            # Until gloo gives up on a frozen rank, the process cannot exit. The failure detector is to speak first.
-            work = job.start_all_gather(carrier, carrier[own], detector.timeout + 10)
-            while not work.is_completed():  # `wait` could not be interrupted
-                if detector.failure:
-                    job.abort()
-                    raise PeerError(detector.failure)
-                time.sleep(_WORK_POLL_SECONDS)
-            work.wait()
-            if carrier.is_cuda:
-                host.copy_(carrier)
 
 
 def _choose_device(group: Group, devices: Sequence["torch.device"]) -> "torch.device | None":

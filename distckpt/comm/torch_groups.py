@@ -2,17 +2,21 @@
 
 import sys
 import threading
+import time
 import weakref
+from collections.abc import Callable
 from dataclasses import dataclass
 from datetime import timedelta
 from typing import TYPE_CHECKING, Any
 
-from distckpt.errors import CheckpointError
+from distckpt.errors import CheckpointError, PeerError
 
 if TYPE_CHECKING:
     import torch
     from torch.distributed import ProcessGroup, Work
     from torch.distributed.distributed_c10d import Store
+
+_WORK_POLL_SECONDS = 0.0005
 
 
 def store_of(group: "ProcessGroup") -> "Store":
@@ -62,6 +66,42 @@ class JobGroup:
         if (group := self._group()) is None:
             raise CheckpointError("the process group was destroyed while distckpt was using it")
         return group
+
+
+class DeviceGather:
+    """All-gathers of host memory by the job's group, through one device. One thread at a time may use it."""
+
+    def __init__(self, job: JobGroup, device: "torch.device", rank: int, world: int) -> None:
+        self._job, self._device, self._rank, self._world = job, device, rank, world
+        self._on_gpu: torch.Tensor | None = None
+
+    def prepare(self, nbytes: int) -> None:
+        """Not collective. Allocate what `run` needs for a buffer of this size."""
+        import torch
+
+        if self._device.type == "cuda" and (self._on_gpu is None or len(self._on_gpu) != nbytes):
+            self._on_gpu = torch.empty(nbytes, dtype=torch.uint8, device=self._device)
+
+    def run(self, buffer: memoryview, timeout: float, failure: Callable[[], str | None]) -> None:
+        """Collective. Fill the other ranks' slots, or raise PeerError once `failure` gives a reason."""
+        import torch
+
+        host = torch.frombuffer(buffer, dtype=torch.uint8)
+        carrier = host if self._on_gpu is None else self._on_gpu
+        size = len(host) // self._world
+        own = slice(self._rank * size, (self._rank + 1) * size)
+        with torch.inference_mode(carrier.is_inference()), torch.cuda.device(carrier.device if carrier.is_cuda else -1):
+            if carrier.is_cuda:
+                carrier[own].copy_(host[own])
+            work = self._job.start_all_gather(carrier, carrier[own], timeout)
+            while not work.is_completed():  # `wait` could not be interrupted
+                if reason := failure():
+                    self._job.abort()
+                    raise PeerError(reason)
+                time.sleep(_WORK_POLL_SECONDS)
+            work.wait()
+            if carrier.is_cuda:
+                host.copy_(carrier)
 
 
 @dataclass(frozen=True)
