@@ -267,7 +267,7 @@ def on_gpus(rank, root):
             carriers.clear()
             with mock.patch.object(dist, "get_backend_config", return_value=backends):
                 assert manager.resume() == 1
-            assert carriers == wanted
+            assert carriers == 2 * wanted  # a share of 5 MB fills more than one slot
             assert torch.equal(state["weights"].cpu(), expected)
 
 
