@@ -130,6 +130,9 @@ def delete_checkpoint(run: Run, catalog: Catalog, commit: Commit, *, holds_lock:
         for disk, found in views.items():
             with _noting_failure(failures, run.folders[disk].storage.path(name)):
                 _remove_files(run, disk, name, found, {commit.id})
+                if name and replacement.id == commit.id and found.commit and found.commit.id != commit.id:
+                    # This disk missed the replacement of the step. Its older manifest may have gone since the listing.
+                    run.folders[disk].storage.remove_folder(name)
         return failures
 
     failures = run.group.all_gather("delete a manifest", delete_manifests).distinct(_NotRemoved)

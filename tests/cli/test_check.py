@@ -205,7 +205,11 @@ def test_ctrl_c_in_mid_write_leaves_nothing(cli, tmp_path, monkeypatch):
 
     real, sent = os.pwrite, []
     monkeypatch.setattr(os, "pwrite", pwrite)
-    cli("check", tmp_path / "run", status=130)
+    before = signal.signal(signal.SIGINT, signal.default_int_handler)  # a shell's background jobs ignore it
+    try:
+        cli("check", tmp_path / "run", status=130)
+    finally:
+        signal.signal(signal.SIGINT, before)
     assert not list(tmp_path.iterdir())
 
 
