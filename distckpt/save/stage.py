@@ -1,4 +1,4 @@
-"""Copy this rank's share of a snapshot into the staging buffer."""
+"""Copy this rank's share of the captured state into the staging buffer, or into a slot."""
 
 import ctypes
 import logging
