@@ -54,7 +54,7 @@ class Run:
             if fault and fault.steps_redone is not None:
                 fault.seconds = time.monotonic() - fault.began
                 show(f"{match[0]}    <- {fault.seconds:.1f} s after the {fault.kind}")
-            elif self.step % 10 == 0:
+            elif self.step % 6 == 0:
                 show(match[0])
         elif match := re.search(r"final weights (\w+)", line):
             self.weights = match[1]
@@ -69,7 +69,7 @@ class Run:
 def train(folder: Path, size: str, steps: int, step_timeout: int, planned: list[tuple[int, str]]) -> Run:
     """Run train.py under `distckpt run`, with each planned fault after its step."""
     command = [HERE / "one_node.sh", "--nproc-per-node=2", "--max-restarts=10", f"--log-dir={folder}/logs"]
-    command += [HERE / "train.py", "--device=cpu", f"--folder={folder}/run", f"--size={size}", "--batch-size=4"]
+    command += [HERE / "train.py", "--device=cpu", f"--folder={folder}/run", f"--size={size}", "--batch-size=2"]
     # The only checkpoint is the last step's, so all that a restart gets back is from a snapshot.
     command += [f"--steps={steps}", f"--every={steps}", "--log-every=1", f"--step-timeout={step_timeout}"]
     environment = {**os.environ, "PATH": f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"}
@@ -121,7 +121,7 @@ def verdict(expected: str, run: Run) -> str:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--size", default="small", help="the model's size, as for train.py")
-    parser.add_argument("--steps", type=int, default=40, help="at least 12")
+    parser.add_argument("--steps", type=int, default=24, help="at least 12")
     args = parser.parse_args()
     if args.steps < 12:
         parser.error("--steps must be at least 12")

@@ -37,7 +37,7 @@ def read_until(process, text):
 
 def test_the_demos_kill_and_freeze_cost_at_most_a_step_and_leave_the_weights_equal(tmp_path, capsys):
     disturbed = demo.train(tmp_path / "disturbed", "tiny", 60, 3, [(4, "kill"), (12, "freeze")])
-    options = [f"--folder={tmp_path / 'whole'}", "--steps=60", "--batch-size=4", "--snapshot-every=0"]
+    options = [f"--folder={tmp_path / 'whole'}", "--steps=60", "--batch-size=2", "--snapshot-every=0"]
     undisturbed = run_ranks(2, train, *options)[0]
     summary = demo.verdict(weights(undisturbed), disturbed)
     assert re.search(rf"kill cost \d.*freeze cost \d.*redone: [01] and [01].*{weights(undisturbed)}", summary, re.S)
