@@ -74,7 +74,8 @@ def free_space(run: Run) -> dict[int, Room]:
 def _room(storage: Storage) -> list[Room]:
     if not isinstance(storage, LocalStorage):
         return []
-    nearest = next(filter(os.path.exists, (storage.url, *Path(storage.url).parents)))
+    folder = Path(storage.url)
+    nearest = next(each for each in (folder, *folder.parents) if os.path.exists(each))
     usage = shutil.disk_usage(nearest)
     # A tmpfs may be larger than what the job's cgroup can fill.
     free = max(min(usage.free, available_memory()), 0) if storage.filesystem in _IN_MEMORY else usage.free

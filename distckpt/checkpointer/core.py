@@ -164,6 +164,7 @@ class Checkpointer:
 
     def resume(self, state: TrackedState, step: object, skip: Iterable[str]) -> CheckpointInfo | None:
         skip = [skip] if isinstance(skip, str) else list(skip)
+        info: CheckpointInfo | None
         with self._call("resume()"), self._loading(state):
             snapshot = self._snapshots.resume(state, skip) if self._snapshots and step is None else None
             if snapshot:

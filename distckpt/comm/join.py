@@ -71,10 +71,10 @@ class Cluster:
         """
         if "LOCAL_RANK" not in os.environ or os.environ.get("WORLD_SIZE", "1") == "1":
             return Cluster.alone(timeout)
-        import torch.distributed as dist
+        from torch.distributed.rendezvous import rendezvous
 
         try:
-            store, rank, world = next(dist.rendezvous("env://", timeout=timedelta(seconds=timeout)))
+            store, rank, world = next(rendezvous("env://", timeout=timedelta(seconds=timeout)))
         except (RuntimeError, ValueError) as error:
             raise PeerError(f"rank {os.environ.get('RANK')} cannot reach the launcher's store: {error}") from error
         detector = FailureDetector(rank, world, timeout)

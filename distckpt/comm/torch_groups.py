@@ -50,9 +50,9 @@ class JobGroup:
 
     def start_all_gather(self, output: "torch.Tensor", own: "torch.Tensor", timeout: float) -> "Work":
         """Collective. `all_gather_into_tensor`, which takes no timeout and changes its name in torch 2.13."""
-        import torch.distributed as dist
+        from torch._C._distributed_c10d import AllgatherOptions
 
-        options = dist.distributed_c10d.AllgatherOptions()
+        options = AllgatherOptions()
         options.asyncOp = True
         options.timeout = timedelta(seconds=timeout)
         return self._alive()._allgather_base(output, own, options)

@@ -171,7 +171,7 @@ def empty_place(local: torch.Tensor) -> tuple[int, int]:
 
     Torch gives one object for a storage, for as long as any tensor has that storage.
     """
-    return id(local.untyped_storage()), local.storage_offset()
+    return id(local.untyped_storage()), int(local.storage_offset())
 
 
 def _view_of(local: torch.Tensor, shape: tuple[int, ...]) -> object:

@@ -169,4 +169,5 @@ def quantized(integers: torch.Tensor, dtype: torch.dtype, shape: torch.Size, *pa
 
 def empty_wrapper(cls: Any, shape: Any, dtype: torch.dtype) -> torch.Tensor:
     """An instance of a tensor subclass that has no memory and no attributes. Its constructor does not run."""
-    return torch.Tensor._make_wrapper_subclass(cls, shape, dtype=dtype)
+    wrapper: torch.Tensor = torch.Tensor._make_wrapper_subclass(cls, shape, dtype=dtype)
+    return wrapper

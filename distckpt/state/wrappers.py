@@ -63,7 +63,8 @@ def registered_attributes() -> set[str]:
 
 def wrapped_attribute(obj: object) -> str | None:
     """The attribute that `obj` wraps. Found by type, so a child that is merely named `module` keeps its name."""
-    return _wrapped_attribute_of(type(obj))
+    cls: type = type(obj)
+    return _wrapped_attribute_of(cls)
 
 
 @lru_cache(maxsize=1024)  # each save asks for every submodule

@@ -11,7 +11,7 @@ from distckpt.storage.local import LocalStorage
 from distckpt.storage.memory import aligned_buffer
 from distckpt.storage.urls import STORES, redact, scheme_of
 
-__all__ = ["ALIGNMENT", "Item", "Reader", "Storage", "aligned_buffer", "open_storage", "redact"]
+__all__ = ["ALIGNMENT", "Item", "LocalStorage", "Reader", "Storage", "aligned_buffer", "open_storage", "redact"]
 
 _URL = re.compile(r"([A-Za-z][\w+.-]*::)*[A-Za-z][\w+.-]*://")
 # What pathlib makes of a URL. Taking it for a folder would leave the checkpoints on a disk that nobody looks at.

@@ -2,7 +2,7 @@
 
 import logging
 import time
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from functools import partial
@@ -71,7 +71,7 @@ class Snapshotter:
 
     # Resuming
 
-    def resume(self, state: TrackedState, skip: Iterable[str]) -> Recovered | None:
+    def resume(self, state: TrackedState, skip: Collection[str]) -> Recovered | None:
         """Load the snapshot that follows the last checkpoint, if there is one."""
         if self._has_trained:
             return None

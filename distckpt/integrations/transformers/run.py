@@ -220,12 +220,13 @@ class TrainingRun:
         self.manager.save(state.global_step, metrics=metrics)
 
     def _evaluation_metrics(self) -> dict[str, float]:
-        state, metrics = self._trainer.state, {}
+        state = self._trainer.state
+        metrics: dict[str, float] = {}
         for logs in reversed(state.log_history):
             if logs.get("step") != state.global_step:
                 break
             found = {key: value for key, value in logs.items() if key.startswith("eval_")}
-            metrics = {key: value for key, value in found.items() if isinstance(value, numbers.Real)} | metrics
+            metrics = {key: float(value) for key, value in found.items() if isinstance(value, numbers.Real)} | metrics
         return metrics
 
     def _beats_best_saved(self, value: float) -> bool:

@@ -263,7 +263,8 @@ class DistckptMixin(_Base):  # type: ignore[misc]
             )
 
 
-class Trainer(DistckptMixin, transformers.Trainer):
+# The mixin names only the arguments that it uses, and passes on the others.
+class Trainer(DistckptMixin, transformers.Trainer):  # type: ignore[misc]
     """`transformers.Trainer`, with `output_dir` as a distckpt run. See `DistckptMixin`."""
 
 
