@@ -9,6 +9,7 @@ from xxhash import xxh3_64_hexdigest, xxh3_64_intdigest
 
 from distckpt.state import internals
 from distckpt.state.fingerprints import fingerprints
+from distckpt.state.identity import lasting_place_of
 from distckpt.state.modules import ModuleView
 from distckpt.state.stored_fingerprints import fingerprint_shares
 from distckpt.state.subclasses import is_wrapper, plain_parts
@@ -60,6 +61,7 @@ def measured_shares(known: dict[str, Any], keys: Mapping[str, str]) -> list[Shar
 class _Measure(NamedTuple):
     version: int
     samples: tuple[int, ...]  # show the changes that leave the version alone: through `.data`, or by a fused optimizer
+    places: list[object]  # show a replacement, whose version and samples may be those of the original
     dtype: torch.dtype
     shape: torch.Size
     kind: str
@@ -77,7 +79,9 @@ def _measure(known: dict[str, Any], view: ModuleView, names: Collection[str]) ->
     for name, parameter in parameters.items():
         inner = [tensor for _, tensor, _ in parts[name]] if is_wrapper(parameter) else []
         version = sum(map(internals.version_of, (parameter, *inner)))
-        stamp = version, tuple(next(samples) for _ in parts[name]), parameter.dtype, parameter.shape
+        # Not of scales, which `state_dict` may make anew at each call.
+        places = [lasting_place_of(tensor) for _, tensor, _ in parts[name]] if name in view.parameters else []
+        stamp = version, tuple(next(samples) for _ in parts[name]), places, parameter.dtype, parameter.shape
         if name not in known or known[name][: len(stamp)] != stamp:
             stale[name] = stamp
     blocks = [(tensor, offsets) for name in stale for _, tensor, offsets in parts[name]]

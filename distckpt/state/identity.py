@@ -1,12 +1,17 @@
 """Recognise a tensor by its memory, since `state_dict` gives views of parameters and not the parameters."""
 
+from itertools import count
 from typing import Any
+from weakref import WeakKeyDictionary
 
 import torch
 
 from distckpt.state import internals
 from distckpt.state.subclasses import flatten, is_wrapper
 from distckpt.state.tensors import is_dtensor
+
+_serials: WeakKeyDictionary[torch.UntypedStorage, int] = WeakKeyDictionary()
+_next_serial = count()
 
 
 def storage_of(tensor: torch.Tensor) -> object:
@@ -23,6 +28,13 @@ def place_of(tensor: torch.Tensor) -> object:
     if isinstance(storage, int):
         return storage
     return storage, _first_local(tensor).storage_offset(), tensor.shape
+
+
+def lasting_place_of(local: torch.Tensor) -> object:
+    """For comparing over time: it keeps no memory alive, and a later allocation at the same address gets another."""
+    if not local.numel():
+        return None
+    return _serials.setdefault(local.untyped_storage(), next(_next_serial)), local.storage_offset(), local.stride()
 
 
 def _first_local(tensor: Any) -> torch.Tensor:

@@ -99,6 +99,30 @@ def test_a_parameter_that_has_changed_is_saved_for_good(tmp_path, change, saves_
         assert_same(again.state_dict(), model.state_dict())
 
 
+def with_large_embedding():
+    """So large that a sample of its values misses a row."""
+    return nn.Sequential(nn.Embedding.from_pretrained(torch.zeros(5000, 16)), nn.Linear(16, 2))
+
+
+REPLACEMENTS = {
+    "storage": lambda layer, values: setattr(layer.weight, "data", values),
+    "parameter": lambda layer, values: setattr(layer, "weight", nn.Parameter(values, False)),
+}
+
+
+@pytest.mark.parametrize("replace", REPLACEMENTS.values(), ids=REPLACEMENTS)
+def test_a_frozen_parameter_that_is_replaced_is_saved_if_one_row_differs(tmp_path, replace):
+    with CheckpointManager(tmp_path, {"model": Trainable(model := with_large_embedding())}) as manager:
+        manager.resume()
+        replace(model[0], model[0].weight.clone())
+        manager.save(1, blocking=True)
+        assert "0.weight" not in manager.peek("model")
+        replace(model[0], model[0].weight.index_fill(0, torch.tensor(7), 1).clone())
+        manager.save(2)
+    resume(tmp_path, {"model": Trainable(again := with_large_embedding())})
+    assert_same(again.state_dict(), model.state_dict())
+
+
 def test_a_fork_keeps_what_it_loaded_into_frozen_parameters(tmp_path):
     step(parent := tiny_model())
     save(tmp_path / "parent", {"model": parent})
