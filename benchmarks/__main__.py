@@ -1,7 +1,6 @@
 """Measure distckpt against its peers and the floor. Run scripts/benchmark, or `torchrun -m -- benchmarks`."""
 
 import argparse
-import json
 import os
 import shutil
 import signal
@@ -19,6 +18,7 @@ from benchmarks.cases import CASES
 from benchmarks.contenders import CONTENDERS
 from benchmarks.job import Job
 from benchmarks.report import case_tables, markdown
+from benchmarks.results_file import write_report
 from benchmarks.schedule import Schedule, contenders
 from benchmarks.targets import SAMPLES, judge
 
@@ -119,7 +119,7 @@ def main() -> None:
                 report["targets"] = judge(report)
                 say(job, f"\n{case_tables(name, results)}\n", sys.stderr)
                 if job.rank == 0:
-                    options.json.write_text(json.dumps(report, indent=1) + "\n")
+                    write_report(options.json, report)
         say(job, markdown(report))
         say(job, f"The run took {(time.monotonic() - start) / 60:.1f} minutes", sys.stderr)
     finally:

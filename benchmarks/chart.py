@@ -28,10 +28,12 @@ NAMES = {
 
 
 def draw(report: dict, path: Path) -> None:
+    results = report["results"]
+    names = {key: label for key, label in NAMES.items() if any(key in results.get(case, {}) for case, _, _ in PANELS)}
     figure = Figure(figsize=(11, 3.2), layout="constrained")
     for axes, (case, name, title) in zip(figure.subplots(1, len(PANELS), sharey=True), PANELS, strict=True):
-        for row, contender in enumerate(NAMES):
-            if samples := report["results"].get(case, {}).get(contender, {}).get(name):
+        for row, contender in enumerate(names):
+            if samples := results.get(case, {}).get(contender, {}).get(name):
                 axes.barh(
                     row, median(samples), 0.65, color="#0b6bcb" if contender.startswith("distckpt") else "#b4bcc6"
                 )
@@ -39,8 +41,8 @@ def draw(report: dict, path: Path) -> None:
                 label = amount(name, median(samples))
                 axes.annotate(label, (max(0, *samples), row), (4, 0), textcoords="offset points", va="center")
         axes.set_title(title, loc="left", fontweight="bold", fontsize=11)
-        axes.set_yticks(range(len(NAMES)), NAMES.values())
-        axes.set(ylim=(len(NAMES) - 0.5, -0.5), xticks=[], xmargin=0.2)
+        axes.set_yticks(range(len(names)), names.values())
+        axes.set(ylim=(len(names) - 0.5, -0.5), xticks=[], xmargin=0.2)
         axes.tick_params(left=False)
         axes.spines[["top", "right", "bottom"]].set_visible(False)
     note = f"GPT-2 124M with AdamW; {setting(report)}. Median and range; shorter is better."
