@@ -108,6 +108,51 @@ def test_resume_from_checkpoint_chooses_the_start(t, stock, tmp_path):
         steps_of(str(tmp_path / "absent"))
 
 
+@pytest.mark.parametrize("change", [{"per_device_train_batch_size": 1}, {"save_only_model": True}], ids=str)
+@pytest.mark.parametrize("cause", ["rollback", "damage"])
+def test_an_older_step_is_loaded_whole_though_the_newest_had_other_arguments(t, stock, tmp_path, change, cause):
+    run = tmp_path / "run"
+    t.crash_after(4, run)
+    t.crash_after(5, run, **change)
+    if cause == "damage":
+        weight = distckpt.open_checkpoint(run).read("model")["transformer.wte.weight"].numpy().tobytes()
+        (shard,) = run.glob("step-00000005/*.safetensors")
+        shard.write_bytes(shard.read_bytes().replace(weight, bytes(len(weight))))
+    trainer = t.trained(run, resume=run / "step-00000004" if cause == "rollback" else None)
+    t.assert_same_run(trainer, t.trained(tmp_path / "stock", stock))
+
+
+def test_a_moved_run_does_not_go_back_to_the_stock_checkpoint_that_it_began_from(t, stock, tmp_path):
+    run = tmp_path / "run"
+    t.crash_after(2, run, stock)
+    t.crash_after(6, run, resume=run / "checkpoint-2")
+    run = run.rename(tmp_path / "moved")
+    t.trained(run, resume=run / "checkpoint-2", callbacks=[counter := t.At()])
+    assert counter.steps == [7, 8, 9]
+
+
+def test_a_best_checkpoint_that_is_gone_is_a_warning_as_in_the_stock_trainer(t, stock, tmp_path, caplog):
+    options = {"eval_strategy": "steps", "eval_steps": 1, "load_best_model_at_end": True}
+    options |= {"metric_for_best_model": "score", "greater_is_better": False}
+    t.crash_after(6, tmp_path / "run", t.scored(stock), **options)
+    shutil.rmtree(tmp_path / "run" / "checkpoint-3")
+    shutil.copytree(tmp_path / "run", tmp_path / "stock")
+    trainer = t.trained(tmp_path / "run", t.scored(t.Trainer), **options)
+    t.assert_same_run(trainer, t.trained(tmp_path / "stock", t.scored(stock), True, **options))
+    assert trainer.state.best_model_checkpoint is None
+    assert "best checkpoint is gone" in caplog.text
+
+
+def test_an_epoch_that_a_callback_has_ended_does_not_go_on_after_a_resume(t, stock, tmp_path):
+    class EndEpoch(t.transformers.TrainerCallback):
+        def on_step_end(self, args, state, control, **_):
+            control.should_epoch_stop = state.global_step == 1
+
+    options = {"callbacks": [EndEpoch()], "trainer_arguments": {"data_collator": t.masking}}
+    t.crash_after(1, tmp_path / "run", **options)
+    t.assert_same_run(t.trained(tmp_path / "run", **options), t.trained(tmp_path / "stock", stock, **options))
+
+
 def test_it_continues_from_the_newest_whole_stock_checkpoint_and_leaves_them_alone(t, stock, tmp_path):
     options = {"eval_strategy": "steps", "eval_steps": 1, "load_best_model_at_end": True, "greater_is_better": True}
     oracle = t.trained(tmp_path / "stock", stock, **options)

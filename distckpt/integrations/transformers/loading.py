@@ -63,24 +63,38 @@ class Loader:
         if isinstance(asked, str):
             path = asked if "://" in asked else str(Path(asked).resolve())
             if Path(path).parent == self._directory and (step := own_step(path)) is not None:
-                return self._resume(newest, step)
+                is_newest = newest is not None and newest.state["global_step"] == step
+                return self._resume(newest if is_newest else self._load_trainer_entry(step), step)
             # A script that names its starting point names it again at each restart.
-            has_begun_there = newest is not None and newest.progress is not None and newest.progress.origin == path
-            if Path(path) != self._directory and not has_begun_there:
+            origin = newest.progress.origin if newest and newest.progress else None
+            if Path(path) != self._directory and origin != self._as_origin(path):
                 self._manager.resume(step=0)
                 return self._take_over(from_rank_zero(lambda: _describe(path)))
         if newest:
             return self._resume(newest, None)
         return self._take_over_newest_stock() if self._resume(None, None) is None else None
 
-    def _resume(self, newest: Saved | None, step: int | None) -> Start | None:
-        progress = newest.progress if newest else None
+    def _load_trainer_entry(self, step: int) -> Saved:
+        """Alone, to learn what else of that step fits. `peek` gives only the newest checkpoint's."""
+        self._manager.resume(step, skip=["rng", *(name for name in self._entries if name != ENTRY)])
+        return from_rank_zero(self._loaded)
+
+    def _as_origin(self, path: str) -> str:
+        """A folder inside the run goes by its name, since it moves with the run."""
+        return Path(path).name if Path(path).parent == self._directory else path
+
+    def _resume(self, expected: Saved | None, step: int | None) -> Start | None:
+        progress = expected.progress if expected else None
         skipped = self._to_skip(progress, progress.entries) if progress else []
         self._manager.resume(step, skip=skipped)
         if self._manager.restored is None:
             return None
         saved = from_rank_zero(self._loaded)
-        return Start(saved, skipped, cast(Progress, saved.progress).origin)
+        loaded = cast(Progress, saved.progress)
+        if skipped and progress and (loaded.layout, loaded.entries) != (progress.layout, progress.entries):
+            # The newest checkpoint was damaged, and this older one may have what did not fit there.
+            return self._resume(saved, self._manager.restored.step)
+        return Start(saved, skipped, loaded.origin)
 
     def _take_over_newest_stock(self) -> Start | None:
         damage = None
@@ -100,7 +114,7 @@ class Loader:
     def _take_over(self, source: _Source) -> Start:
         skipped = self._to_skip(source.saved.progress, source.entries)
         self._manager.load(source.path, skip=[*skipped, ENTRY])
-        return Start(source.saved, skipped, source.path)
+        return Start(source.saved, skipped, self._as_origin(source.path))
 
     def _to_skip(self, progress: Progress | None, saved: list[str]) -> list[str]:
         """The stock Trainer has none of the user's entries, and `save_only_model` leaves out the optimizer."""

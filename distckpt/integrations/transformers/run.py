@@ -180,6 +180,7 @@ class TrainingRun:
         progress.ended_epoch = False
         if self._position and self._position.is_in_pass and progress.steps_in_epoch >= self._steps_per_epoch:
             next(iter(loader), None)  # the loop will ask for no batch, but the sampler must have been through them
+            self.restore_generators()
         return self.batches_done
 
     def restore_generators(self) -> None:
@@ -198,6 +199,8 @@ class TrainingRun:
         stepped, self._last_step = trainer.state.global_step != self._last_step, trainer.state.global_step
         if stepped:
             progress.steps_in_epoch += 1
+            if trainer.control.should_epoch_stop:  # a callback has made this the epoch's last step
+                progress.steps_in_epoch = self._steps_per_epoch
             return True
         progress.ended_epoch = True
         # An epoch that was cut short by the end of training goes on if the run is extended.
@@ -254,6 +257,12 @@ class TrainingRun:
                 return
             except (CheckpointNotFoundError, CorruptCheckpointError) as error:
                 failures.append(error)
-        raise type(failures[0])(
-            f"Training is complete and saved, but the best model cannot be loaded: {failures[0]}"
-        ) from failures[0]
+        for failure in failures:
+            if isinstance(failure, CorruptCheckpointError):
+                raise CorruptCheckpointError(
+                    f"Training is complete and saved, but the best model cannot be loaded: {failure}"
+                ) from failure
+        # As in the stock Trainer, for a run that went on from a copy of only its last checkpoint.
+        self._trainer.state.best_model_checkpoint = None
+        if self._trainer.is_world_process_zero():
+            log.warning("The best checkpoint is gone, so the model keeps the last step's weights: %s", failures[0])
