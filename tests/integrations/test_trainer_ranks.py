@@ -96,3 +96,18 @@ def test_with_snapshots_a_kill_costs_at_most_one_completed_step(tmp_path):
         launcher.end()
     assert steps in ([8, 9], [7, 8, 9])
     assert [info.step for info in distckpt.list_checkpoints(tmp_path / "run")] == [4, 8, 9]
+
+
+def roll_back_past_another_batch_size(rank, folder):
+    from tests.integrations import trainers as t
+
+    t.as_under_torchrun()
+    run, options = folder / "run", {"max_steps": 4}
+    oracle = t.trained(folder / "stock", t.transformers.Trainer, save_strategy="no", **options)
+    t.crash_after(1, run, **options)
+    t.trained(run, per_device_train_batch_size=1, **options)
+    t.assert_same_run(t.trained(run, resume=run / "step-00000001", **options), oracle)
+
+
+def test_all_ranks_roll_back_to_a_step_that_had_another_batch_size(tmp_path):
+    run_ranks(2, roll_back_past_another_batch_size, tmp_path)
