@@ -144,7 +144,10 @@ def be_slow(rank, folder):
 
 @pytest.mark.slow
 def test_time_in_paused_or_in_the_manager_on_any_rank_does_not_count(tmp_path):
-    assert run_ranks(3, be_slow, tmp_path) == [""] * 3
+    first, *others = run_ranks(3, be_slow, tmp_path)
+    [line] = first.splitlines()
+    assert line.startswith("distckpt: Saved step 3:")
+    assert others == ["", ""]
 
 
 def terminate_survivors(rank, folder):
