@@ -53,7 +53,7 @@ class Attempt:
     back_to: int | None
     saves: list
     linked: frozenset  # steps that cannot be saved
-    in_resume: Fault | None
+    in_resumes: list  # a Fault for each resume that is tried before the one that counts
     in_last_save: Fault | None
 
 
@@ -65,12 +65,12 @@ def next_step(step, distance, linked):
 
 
 @contextmanager
-def striking(fault, rank, attempt):
+def striking(fault, rank, attempt, number=0):
     """Let `fault` strike this rank inside the block, if it gets as far. A file says that it has."""
     if not fault or fault.rank != rank:
         yield
         return
-    calls, allocate, struck = itertools.count(), torch.empty, attempt.root / f"struck-{fault.kind}"
+    calls, allocate, struck = itertools.count(), torch.empty, attempt.root / f"struck-{fault.kind}.{number}"
 
     def strike(*_):
         if next(calls) < fault.calls_before:
@@ -112,13 +112,14 @@ def run_rank(rank, attempt):
     node = attempt.nodes[rank]
     try:
         with Job(attempt.root / node, size=SIZE, keep=3, host=node, mirror=attempt.mirror) as job:
-            try:
-                with striking(attempt.in_resume, rank, attempt):
-                    marks = [resume(job)]
-            except CheckpointError as error:
-                assert attempt.in_resume and ("allocate memory" in str(error) or "open files" in str(error))
-                assert "step=0" not in str(error)
-                marks = [resume(job)]
+            for number, fault in enumerate(attempt.in_resumes):
+                try:
+                    with striking(fault, rank, attempt, number):
+                        resume(job)
+                except CheckpointError as error:
+                    assert "allocate memory" in str(error) or "open files" in str(error)
+                    assert "step=0" not in str(error)
+            marks = [resume(job)]
             if attempt.back_to:
                 marks.append(resume(job, attempt.back_to))
             (attempt.root / f"resumed{rank}").write_text(" ".join(map(str, marks)))
@@ -131,9 +132,9 @@ def run_rank(rank, attempt):
                     job.put(step, save.mark, pin=save.pin)
                     job.wait()
     except CheckpointError as error:
-        if (attempt.root / "struck-kill").exists() and isinstance(error, PeerError):
+        if (attempt.root / "struck-kill.0").exists() and isinstance(error, PeerError):
             return False
-        if (attempt.root / "struck-full disk").exists() and "No space left" in str(error):
+        if (attempt.root / "struck-full disk.0").exists() and "No space left" in str(error):
             return False
         raise
     return True
@@ -173,9 +174,8 @@ class History:
             Save(rng.choice([0, 1, 1, 1]), next(self.marks), rng.random() < 0.2)
             for _ in range(rng.randrange(3) + must_save)
         ]
-        in_resume = rng.choice(
-            [None, Fault("no memory", rng.randrange(ranks), 0), Fault("no descriptors", rng.randrange(ranks), 2)]
-        )
+        kinds = rng.choices([("no memory", 1), ("no descriptors", 4)], k=rng.randrange(9))
+        in_resumes = [Fault(kind, rng.randrange(ranks), rng.randrange(calls)) for kind, calls in kinds]
         in_last_save = None
         if len(saves) > must_save and rng.random() < 0.7:
             kind, calls = rng.choice([("kill", 30), ("kill", 30), ("full disk", 14)])
@@ -184,12 +184,12 @@ class History:
         back = self.line[-2] if can_go_back and rng.random() < 0.4 else None
 
         attempt = Attempt(
-            self.root, self.nodes, self.mirror, back and back.step, saves, self.linked, in_resume, in_last_save
+            self.root, self.nodes, self.mirror, back and back.step, saves, self.linked, in_resumes, in_last_save
         )
         outcomes = try_ranks(ranks, run_rank, attempt)
         assert not any(outcome.error for outcome in outcomes), "\n".join(each.error or "" for each in outcomes)
         for file in self.root.glob("struck-*"):
-            self.counts[file.name.removeprefix("struck-")] += 1
+            self.counts[file.stem.removeprefix("struck-")] += 1
             file.unlink()
         self.check_resume(back)
         self.add_saves(saves, back, acknowledged=all(outcome.value for outcome in outcomes))

@@ -2,9 +2,11 @@
 
 import json
 import os
+import shutil
 import socket
 import subprocess
 import sys
+import tempfile
 import time
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -42,7 +44,8 @@ class Job:
 @contextmanager
 def launched(launcher, folder, *arguments, **variables):
     folder.mkdir(exist_ok=True)
-    environment = {**os.environ, "RECORDS": str(folder), "TMPDIR": str(folder), "GLOO_SOCKET_IFNAME": "lo"}
+    scratch = tempfile.mkdtemp()  # not in `folder`: a DataLoader's socket there would have too long a path
+    environment = {**os.environ, "RECORDS": str(folder), "TMPDIR": scratch, "GLOO_SOCKET_IFNAME": "lo"}
     environment.pop("OMP_NUM_THREADS", None)
     environment.update({"PYTHONPATH": str(Path(__file__).parents[2]), **variables})
     log = folder / f"launcher-{len(list(folder.glob('launcher-*')))}.log"
@@ -57,6 +60,7 @@ def launched(launcher, folder, *arguments, **variables):
                 with suppress(psutil.NoSuchProcess):
                     member.kill()
             process.wait()
+        shutil.rmtree(scratch, ignore_errors=True)
 
 
 def free_port():
