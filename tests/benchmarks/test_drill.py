@@ -15,9 +15,10 @@ pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="snapshots need 
 
 
 @pytest.mark.timeout(900)
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("layout", "kinds"),
-    [("ddp", ["kill", "erase", "cut"]), pytest.param("fsdp", list(KINDS), marks=pytest.mark.slow)],
+    [("ddp", ["kill", "erase", "cut"]), ("fsdp", list(KINDS))],
     ids=["ddp", "fsdp"],
 )
 def test_three_nodes_redo_at_most_a_step_for_each_fault_and_exit_with_0_when_asked(tmp_path, layout, kinds):

@@ -21,6 +21,7 @@ pytestmark = [
 ]
 
 
+@pytest.mark.slow
 def test_a_tiny_run_measures_every_contender_and_judges_the_targets(tmp_path):
     from benchmarks.report import markdown
 

@@ -56,11 +56,11 @@ def restart(rank, cases, disks):
     ("disks", "step", "victim", "everyone"),
     [
         pytest.param("aa", 2, 0, False, id="shared-leader"),
-        pytest.param("aa", 2, 1, False, id="shared-other"),
-        pytest.param("aa", OLD, 0, True, id="shared-all-same-step"),
-        pytest.param("ab", 2, 0, False, id="apart-first"),
+        pytest.param("aa", 2, 1, False, id="shared-other", marks=pytest.mark.slow),
+        pytest.param("aa", OLD, 0, True, id="shared-all-same-step", marks=pytest.mark.slow),
+        pytest.param("ab", 2, 0, False, id="apart-first", marks=pytest.mark.slow),
         pytest.param("ab", OLD, 1, False, id="apart-second-same-step"),
-        pytest.param("ab", 2, 1, True, id="apart-all"),
+        pytest.param("ab", 2, 1, True, id="apart-all", marks=pytest.mark.slow),
     ],
 )
 def test_the_next_start_resumes_the_old_step_or_the_new(tmp_path, disks, step, victim, everyone):
