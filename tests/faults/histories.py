@@ -24,7 +24,7 @@ from unittest import mock
 
 import torch
 
-from distckpt import CheckpointError, PeerError, list_checkpoints, open_checkpoint
+from distckpt import CheckpointError, CorruptCheckpointError, PeerError, list_checkpoints, open_checkpoint
 from tests.support.faults import Job, die, files_in, flip, intercepted, step_path, weights_of
 from tests.support.ranks import try_ranks
 
@@ -230,7 +230,7 @@ class History:
                 del self.pins[mark]
                 continue
             aside = {folder.name for home in homes for folder in home.glob("pinned-*")}
-            if any(holds_pin([home / name for home in homes], step, mark) for name in aside):
+            if any(holds_pin_aside([home / name for home in homes], step, mark) for name in aside):
                 self.counts["checked: pins set aside"] += 1
                 del self.pins[mark]
                 continue
@@ -324,6 +324,14 @@ def holds_pin(folders, step, mark):
         return False
     assert torch.equal(checkpoint.read("weights"), weights_of(mark, SIZE))
     return True
+
+
+def holds_pin_aside(folders, step, mark):
+    """A node that was away sets aside its part of an older pin of the step. A part holds no mark."""
+    try:
+        return holds_pin(folders, step, mark)
+    except CorruptCheckpointError:
+        return False
 
 
 def run_history(root, seed, attempts):

@@ -80,6 +80,22 @@ def test_pinned_weights_survive_a_rolled_back_run_that_reaches_their_step(tmp_pa
     assert command(["list", str(tmp_path / "mirror")]) == 0 and str(in_mirror) in capsys.readouterr().out
 
 
+def pin_again(rank, root, nodes, marks):
+    with Job(root / nodes[rank], host=nodes[rank], copies=2) as job:
+        found = job.get()
+        for mark in marks:
+            job.put(1, mark, pin=True, blocking=True)
+    return found
+
+
+def test_a_node_that_missed_the_saving_anew_of_a_pinned_step_brings_no_old_weights_back(tmp_path):
+    run_ranks(3, pin_again, tmp_path, "abc", [11])
+    run_ranks(2, pin_again, tmp_path, "ab", [12, 13])
+    assert run_ranks(3, pin_again, tmp_path, "abc", []) == [13] * 3
+    assert run_ranks(2, pin_again, tmp_path, "bc", []) == [13] * 2
+    assert [folder.parent.name for folder in tmp_path.glob("*/pinned-*")] == ["c"]
+
+
 def test_pinned_weights_survive_a_fresh_start_where_there_are_no_hard_links(tmp_path):
     with Job(tmp_path) as job:
         job.put(1, 11, pin=True)
