@@ -50,6 +50,7 @@ def saves(trial: Trial, device: torch.device) -> Figures:
     figures |= memory.extra("save", state.optimizer_bytes())
     contender.close()
     if not trial.case.s3:
+        dist.barrier()  # until it has closed, another rank may still rename files
         figures["written"] = [sum(path.stat().st_size for path in files(trial.folder))]
     return {**figures, "state": [state.nbytes()], "digest": [state.digest()]}
 
