@@ -7,7 +7,9 @@ These are pure functions of plain data.
 
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from functools import reduce
 from itertools import zip_longest
+from operator import or_
 
 from distckpt.comm.ranks import Ranks, has, lowest, members
 from distckpt.format.shard import BLOCK
@@ -82,11 +84,18 @@ def _choose_rings(together: Mapping[Ranks, Needs], holders: Sequence[Ranks], eve
     hops = {ranks: count_blocks(needs) * (ranks.bit_count() - 1) for ranks, needs in readable.items()}
     chosen, taken = {}, 0
     for ranks in sorted(hops, key=hops.__getitem__, reverse=True):
-        if hops[ranks] > CHUNK_BLOCKS and (ranks == everyone or not ranks & taken):
+        is_worthwhile = hops[ranks] > CHUNK_BLOCKS and not _is_one_hop(readable[ranks], holders, ranks)
+        if is_worthwhile and (ranks == everyone or not ranks & taken):
             chosen[ranks] = readable[ranks]
             if ranks != everyone:
                 taken |= ranks
     return chosen
+
+
+def _is_one_hop(needs: Needs, holders: Sequence[Ranks], ranks: Ranks) -> bool:
+    """Whether one of two ranks has all to give. A ring would send half of it there and back, at twice the time."""
+    readers = reduce(or_, (holders[shard] for shard in needs), 0) & ranks
+    return ranks.bit_count() == 2 and readers.bit_count() == 1
 
 
 def plan_ring(needs: Needs, holders: Sequence[Ranks], ranks: Ranks) -> Ring:

@@ -91,6 +91,15 @@ def test_on_a_simulated_clock_a_resume_takes_about_one_transfer(world, copies, l
     assert (world - 1) / world < resume_seconds(needs, holders, world) / one_transfer(needs) < 1.5
 
 
+@pytest.mark.parametrize("holder", [0, 1])
+def test_the_only_one_of_two_ranks_with_files_sends_each_block_once(holder):
+    needs = [({0: [(0, 500)], 1: [(0, 500)]}, 0b11)]
+    rings, chains = plan_exchange(needs, [1 << holder] * 2, 0, 2)
+    assert not rings and len(blocks(chains)) == 1000
+    rings, chains = plan_exchange(needs, [1 << holder, 0b11], 0, 2)
+    assert len(rings) == 1 and not chains
+
+
 def collectives():
     return dist.group.WORLD._get_sequence_number_for_group()
 
