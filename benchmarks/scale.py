@@ -213,8 +213,8 @@ def main() -> None:
             for world in sorted({max(options.ranks // n, 2) for n in (64, 16, 4, 1)})
         },
         "long history": lambda: steady_saves(options.history),
-        "messages": lambda: {
-            world: messages(world) for world in sorted({max(options.ranks // n, 2) for n in (32, 8, 1)})
+        "messages": lambda: {  # of fewer ranks, since each is six threads that share this process's GIL
+            world: messages(world) for world in sorted({max(options.ranks // n, 2) for n in (32, 8, 4)})
         },
     }
     for name, job in jobs.items():
