@@ -3,6 +3,7 @@
 import gc
 import json
 import os
+import signal
 import socket
 import time
 from importlib import import_module
@@ -17,6 +18,7 @@ _NAME_FILE = Path("/proc/self/comm")
 _PRELOADED = ("numpy.random", "torch", "torch._dynamo", "torch.distributed.fsdp", "distckpt.manager")
 # Open once the driver for CUDA, ROCm or XPU has been initialised. No driver works in a fork after that.
 _DRIVER_FILES = ("/dev/nvidia-uvm", "/dev/kfd", "/dev/dri/")
+_TORCHRUNS_SIGNALS = "SIGTERM,SIGINT,SIGHUP,SIGQUIT"  # where torch is too old to name them in the environment
 
 
 def main(control_fd: int) -> None:
@@ -34,11 +36,20 @@ def main(control_fd: int) -> None:
     link_fd, stdout, stderr = descriptors
     with socket.socket(fileno=link_fd) as link, link.makefile() as lines:
         command, environment = json.loads(lines.readline())
+        _stop_ignoring(environment.get("TORCHELASTIC_SIGNALS_TO_HANDLE", _TORCHRUNS_SIGNALS))
         link.sendall(b"%d\n" % os.getpid())
     for source, target in ((stdout, 1), (stderr, 2)):
         os.dup2(source, target)
         os.close(source)
     script.run(command, environment)
+
+
+def _stop_ignoring(names: str) -> None:
+    """`nohup` and a script's `&` pass signals on as ignored. torchrun's ranks get the defaults of those it handles."""
+    handled = {name.strip() for name in names.split(",")}
+    for number in signal.Signals:
+        if number.name in handled and signal.getsignal(number) == signal.SIG_IGN:
+            signal.signal(number, signal.default_int_handler if number == signal.SIGINT else signal.SIG_DFL)
 
 
 def _preload() -> None:

@@ -42,6 +42,15 @@ def test_a_script_sees_the_same_process(tmp_path, world, command):
     assert len({number for rank in own for number in rank["random"]}) == 3 * world
 
 
+def test_signals_that_the_launcher_was_started_ignoring_reach_the_script(tmp_path):
+    ignoring = ["sh", "-c", 'trap "" INT QUIT HUP; exec "$@"', "sh"]
+    with launched([*ignoring, *OURS], tmp_path, *ONE_NODE, "../scripts/observe.py") as job:
+        assert job.wait() == 0, job.output
+    seen, own = job.record("rank-0")
+    handlers = [seen["handlers"][str(int(number))] for number in (signal.SIGINT, signal.SIGQUIT, signal.SIGHUP)]
+    assert own["forked"] and handlers == [str(signal.default_int_handler), "0", "0"]
+
+
 def endings(launcher, folder):
     options = [*ONE_NODE, "--max-restarts=9", f"--log-dir={folder}/logs", "--redirects=3"]
     with launched(launcher, folder, *options, "endings.py") as job:
