@@ -1,6 +1,7 @@
 """A steady save looks at as little in a long history as in a short one, and still sees what matters."""
 
 import shutil
+import threading
 from collections import Counter
 
 import pytest
@@ -19,14 +20,21 @@ def make_history(directory, count):
 
 
 def calls_of_a_steady_save(root, count, **options):
-    calls = Counter()
-    with Job(root / "run", **options) as job:
+    calls, uploaded = Counter(), threading.Event()
+
+    def on_event(event):
+        if (event.kind, event.step) == ("mirrored", count + 3):
+            uploaded.set()
+
+    with Job(root / "run", on_event=on_event, **options) as job:
         job.resume()
         for step in (count + 1, count + 2):
             job.put(step)
             job.wait()
         with intercepted(root, lambda call, _: calls.update([call]), ["scandir", "listdir", "open", "stat", "lstat"]):
             job.put(count + 3)
+            if "mirror" in options:  # or the round that wait() asks for may take the place of the save's, or follow it
+                assert uploaded.wait(60)
             job.wait()
     return calls.total()
 
