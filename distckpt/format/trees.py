@@ -64,7 +64,7 @@ def check_trees(trees: Iterable[Node], tensors: Container[str]) -> None:
         for node in level:
             if type(node) is dict:
                 below += node.values()
-            elif type(node) is list:
+            elif type(node) is list and not _is_plain_tensor(node, tensors):
                 _check_node(node, tensors)
                 if node[0] != "tensor" and not is_flat(node):
                     below += node
@@ -72,6 +72,11 @@ def check_trees(trees: Iterable[Node], tensors: Container[str]) -> None:
             return
         level = below
     raise ValueError("it is nested too deeply")
+
+
+def _is_plain_tensor(node: list[Any], tensors: Container[str]) -> bool:
+    """Most nodes are, and this is much quicker than `_check_node`."""
+    return len(node) == 2 and node[0] == "tensor" and type(node[1]) is str and node[1] in tensors
 
 
 def _check_node(node: list[Any], tensors: Container[str]) -> None:

@@ -24,6 +24,8 @@ class Scatter:
         self._manifest, self._targets = manifest, targets
         self._extents = find_extents(manifest, ((record, version, box) for record, version, _, box in targets))
         self._reach = {shard: list(accumulate((e.end for e in found), max)) for shard, found in self._extents.items()}
+        # Asked here, since some of these questions release the GIL, which the readers would then have to wait for.
+        self._by_address = [_takes_bytes(each.local, manifest.tensors[each.record].dtype) for each in targets]
         # Kernels that are still queued, on any stream, may use the targets' memory. Later ones follow the caller's.
         self._streams = {d: torch.cuda.current_stream(d) for d in {t.local.device for t in targets if t.local.is_cuda}}
         for device in self._streams:
@@ -56,14 +58,13 @@ class Scatter:
         for extent in touching(self._extents[shard], self._reach[shard], offset, end):
             start, stop, target, first, cell = extent
             record, _, local, box = self._targets[target]
-            dtype = self._manifest.tensors[record].dtype
-            size = ITEM_SIZES[dtype]
+            size = ITEM_SIZES[self._manifest.tensors[record].dtype]
             if start < offset or stop > end:
                 start, stop = max(offset, start), min(end, stop)
                 first += (start - extent.offset) // size
                 extent = Extent(start, stop, target, first, cell)
             shift = 0 if cell == box else _shift(cell, box)
-            if shift is not None and tensors.is_host_memory(local) and _as_stored(local, dtype):
+            if shift is not None and self._by_address[target]:
                 if not (base := local.data_ptr()):
                     raise CheckpointError(f"the memory of {self._manifest.tensors[record].name} has been freed")
                 at = base + (first + shift) * size
@@ -101,7 +102,10 @@ class Scatter:
         _copy_boxes(source, extent, local, box)
 
 
-def _as_stored(local: torch.Tensor, dtype: str) -> bool:
+def _takes_bytes(local: torch.Tensor, dtype: str) -> bool:
+    """Whether stored bytes of this dtype can be copied to the tensor's address just as they are."""
+    if not tensors.is_host_memory(local):
+        return False
     return DTYPE_NAMES[local.dtype] == dtype and not local.is_conj() and not local.is_neg()
 
 
