@@ -6,13 +6,15 @@ import signal
 import subprocess
 import sys
 from pathlib import Path
+from unittest import mock
 
 import pytest
 
+from distckpt.checkpointer.snapshots.slots import Slots
 from distckpt.launcher import keeping
 from distckpt.storage import open_storage
 from tests.launcher.jobs import running
-from tests.snapshots.jobs import SNAPSHOTS, Stepper, crash_after, crashed, die_together, keepers_of, written
+from tests.snapshots.jobs import SNAPSHOTS, Stepper, crash_after, crashed, die_together, keepers_of, slot_bytes, written
 from tests.support.faults import Job, assert_tidy
 from tests.support.ranks import run_ranks
 
@@ -126,3 +128,34 @@ def test_a_script_that_never_closes_leaves_its_snapshot_unless_it_finishes(tmp_p
     assert not running(keepers_of(int(script.stdout)))
     assert written(tmp_path) == steps, script.stderr
     assert (tmp_path / SNAPSHOTS).exists() == bool(steps)
+
+
+def kept_slots(launcher):
+    return len(slot_bytes(launcher.keeper().pid))
+
+
+def die_before_having_slots(rank, directory, launcher):
+    """Rank 0 dies, once rank 1 has given its slots to the keeper."""
+    reserve = Slots.reserve
+
+    def reserve_or_die(*arguments):
+        if rank == 1:
+            reserve(*arguments)
+        die_together()
+
+    with mock.patch.object(Slots, "reserve", reserve_or_die):
+        crash_after(rank, directory, launcher, [1])
+
+
+def test_ranks_that_keep_dying_before_their_first_snapshot_add_no_slots(tmp_path, launcher):
+    for _ in range(2):
+        crashed(2, die_before_having_slots, tmp_path, launcher.pid)
+        assert kept_slots(launcher) == 2
+
+
+def test_it_lets_go_of_the_slots_that_fewer_ranks_do_not_need(tmp_path, launcher):
+    crashed(2, crash_after, tmp_path, launcher.pid, [1, 2, 3])
+    assert kept_slots(launcher) == 4
+    crashed(1, crash_after, tmp_path, launcher.pid, [4, 5])
+    assert kept_slots(launcher) == 3  # both ranks' parts of the snapshot that was resumed, and a free one
+    assert run_ranks(1, resume, tmp_path, launcher.pid)[0] in (4, 5)

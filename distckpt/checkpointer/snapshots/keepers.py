@@ -3,9 +3,10 @@
 import os
 import secrets
 import time
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
+from itertools import cycle
 
 from distckpt.checkpointer import process
 from distckpt.checkpointer.snapshots.layout import Node
@@ -78,10 +79,10 @@ class Keepers:
     def inherit(self) -> list[Slot]:
         """Collective. This rank's part of the slots that earlier ranks have left with its keeper."""
         found = self._run.group.run_on_all("fetch the slots", self.link.fetch)
-        heirs, earlier = members(self._sharing), sorted({rank for rank, _ in found})
+        heirs = _choose_heirs({rank for rank, _ in found}, members(self._sharing))
         own = []
         for rank, slot in found:
-            if heirs[earlier.index(rank) % len(heirs)] == self._run.group.rank:
+            if heirs[rank] == self._run.group.rank:
                 own.append(slot)
             else:
                 slot.close(free=False)
@@ -109,3 +110,10 @@ class Keepers:
         if self.leads:
             with suppress(OSError):
                 withdraw(self._run.storage, self.link.name)
+
+
+def _choose_heirs(earlier: Collection[int], ranks: Sequence[int]) -> dict[int, int]:
+    """Which of `ranks` takes each earlier rank's slots: the same rank if it is there, or else first one with none."""
+    gone = sorted(rank for rank in earlier if rank not in ranks)
+    in_turn = cycle(sorted(ranks, key=lambda rank: rank in earlier))
+    return {rank: rank for rank in earlier} | dict(zip(gone, in_turn, strict=False))

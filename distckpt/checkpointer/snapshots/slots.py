@@ -198,6 +198,8 @@ class Slots:
                 count, size = wanted.get(purpose, (0, 0))
                 count = self._count(purpose, count, retained)
                 slots = sorted(self._of(purpose), key=lambda slot: slot.snapshot not in retained)
+                if len(slots) > count:  # the keeper drops an inherited slot only once that has been this manager's
+                    self._keeper.hold(self._rank, self._slots)
                 for slot in slots[count:]:
                     self._slots.remove(slot)
                     slot.close(free=True)
