@@ -48,7 +48,7 @@ def test_signals_that_the_launcher_was_started_ignoring_reach_the_script(tmp_pat
         assert job.wait() == 0, job.output
     seen, own = job.record("rank-0")
     handlers = [seen["handlers"][str(int(number))] for number in (signal.SIGINT, signal.SIGQUIT, signal.SIGHUP)]
-    assert own["forked"] and handlers == [str(signal.default_int_handler), "0", "0"]
+    assert own["forked"] and handlers == list(map(str, [signal.default_int_handler, signal.SIG_DFL, signal.SIG_DFL]))
 
 
 def endings(launcher, folder):

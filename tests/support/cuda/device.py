@@ -71,12 +71,11 @@ def _index(device=None):
     return torch.accelerator.current_device_index() if index is None else index
 
 
-class _Device(torch.accelerator.device_index):
-    def __init__(self, device):
-        super().__init__(_index(device))
-
-
 def _devices():
+    class Device(torch.accelerator.device_index):  # in here, since a torch that is too old for the stand-in lacks it
+        def __init__(self, device):
+            super().__init__(_index(device))
+
     return {
         "_lazy_init": lambda: None,
         "is_available": lambda: True,
@@ -85,7 +84,7 @@ def _devices():
         "device_count": lambda: DEVICES,
         "current_device": _index,
         "set_device": lambda device: torch.accelerator.set_device_index(_index(device)),
-        "device": _Device,
+        "device": Device,
     }
 
 
