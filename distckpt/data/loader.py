@@ -14,8 +14,9 @@ from torch.utils.data import BatchSampler, DataLoader, IterableDataset, default_
 
 from distckpt.data.order import Rest, Sample, digest
 from distckpt.data.sampled import SampledOrder
-from distckpt.data.workers import Batches, global_generators_kept, start_worker, stop_signals_held
+from distckpt.data.workers import Batches, start_worker, stop_signals_held
 from distckpt.errors import CheckpointError, StateMismatchError
+from distckpt.values.generators import global_generators_kept
 
 logger = logging.getLogger("distckpt")
 _KEYS = {"epoch", "position", "length", "shuffle", "seed"}
@@ -63,6 +64,7 @@ class ResumableLoader:
         self._sampled = None if batch_sampler is None else SampledOrder(batch_sampler, dataset)
         self._sampler = _Sampler()
         self._stream: Iterator[Any] | None = None
+        self._resumed_shuffle: dict[int, bool] = {}  # by epoch: one that has begun must end in the same order
         self._used = False  # since it was made or loaded
         batches = Batches(dataset, dataloader_options.pop("collate_fn", None) or default_collate)
         worker_init_fn = partial(start_worker, dataloader_options.pop("worker_init_fn", None))
@@ -85,7 +87,7 @@ class ResumableLoader:
 
     def __iter__(self) -> Iterator[Any]:
         if self._used and self.position:  # Lightning takes `len(loader)` batches and never reaches the end
-            self._roll_over()
+            self.roll_over()
         self._used = True
         try:
             while (rest := self._remaining()).has_more():
@@ -94,17 +96,18 @@ class ResumableLoader:
                 batch = next(self._stream)
                 self.position = rest.consume()
                 yield batch
-            self._roll_over()
+            self.roll_over()
         finally:
             self._stream = None
 
-    def _roll_over(self) -> None:
+    def roll_over(self) -> None:
+        """Go on to the next epoch, if the last batch of this one has been handed out."""
         if not self._remaining().has_more():
             self.epoch, self.position = self.epoch + 1, 0
 
     def state_dict(self) -> dict[str, Any]:
         """Without a sampler: plain values, the same on every rank and for every world size."""
-        order = {"length": self._length, "shuffle": self.shuffle, "seed": self.seed}
+        order = {"length": self._length, "shuffle": self._shuffles(), "seed": self.seed}
         state: dict[str, Any] = {"epoch": self.epoch, "position": self.position, **order}
         if self._sampled is not None:
             self._remaining()
@@ -123,12 +126,24 @@ class ResumableLoader:
             )
         if self._sampled is not None:
             self._sampled.load_state_dict(self._own_sampler_state(state), state["epoch"], state["position"])
-        for name in ("shuffle", "seed"):
-            if state[name] != getattr(self, name):
-                logger.warning("The loader keeps its saved %s=%s, not %s", name, state[name], getattr(self, name))
         self.epoch, self.position = state["epoch"], state["position"]
-        self.shuffle, self.seed = bool(state["shuffle"]), state["seed"]
+        self._resumed_shuffle = {self.epoch: bool(state["shuffle"])} if self.position else {}
+        self.use_seed(state["seed"])
         self._used, self._stream = False, None  # what was prefetched belongs to the old position
+
+    def turn(self) -> int | None:
+        """This rank's place among those that take turns at one shuffled order. None if it shares no such order."""
+        rank, world_size = self._place()
+        return rank if self._sampled is None and world_size > 1 and (self.shuffle or self._shuffles()) else None
+
+    def use_seed(self, seed: int) -> None:
+        """In place of the script's, which may be drawn anew at each start or for each rank."""
+        if seed != self.seed:
+            logger.info("The loader uses the run's seed %d, not %d", seed, self.seed)
+            self.seed, self._stream = seed, None
+
+    def _shuffles(self) -> bool:
+        return self._resumed_shuffle.get(self.epoch, self.shuffle)
 
     def _own_sampler_state(self, state: Mapping[str, Any]) -> Any:
         """None if it is another rank's: after a change of world size, or where a framework saves only rank 0's."""
@@ -163,7 +178,7 @@ class ResumableLoader:
     def _rest(self, position: int) -> Rest:
         assert self.batch_size is not None
         key = digest(self.seed, self.epoch)
-        return Rest(key, self.shuffle, self._length, position, self.batch_size, self.drop_last, *self._place())
+        return Rest(key, self._shuffles(), self._length, position, self.batch_size, self.drop_last, *self._place())
 
     def _open(self, rest: Iterable[list[Sample]]) -> Iterator[Any]:
         if len(self.dataset) != self._length:
@@ -195,7 +210,7 @@ def _check_arguments(dataset: Any, rank: int | None, world_size: int | None, opt
     if isinstance(dataset, IterableDataset) or not (hasattr(dataset, "__len__") and hasattr(dataset, "__getitem__")):
         raise CheckpointError(
             f"ResumableLoader needs a map-style data set, not a {type(dataset).__name__}. "
-            "For a stream, put torchdata's StatefulDataLoader in distckpt.PerRank."
+            "For a stream, use torchdata's StatefulDataLoader."
         )
     if "generator" in options:
         raise CheckpointError("ResumableLoader takes no generator: give a `seed`, or a sampler with that generator.")

@@ -1,6 +1,5 @@
 """The order that a user's sampler gives. A resume draws the epoch's indices again, and loads none that were used."""
 
-import logging
 from collections import deque
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
@@ -13,9 +12,9 @@ import xxhash
 
 from distckpt.data.order import Sample, augmentation_seeds, digest
 from distckpt.data.sampler_state import SamplerState
-from distckpt.data.workers import GlobalRandomState, global_generators_kept, seed_generators
-
-logger = logging.getLogger("distckpt")
+from distckpt.data.workers import seed_generators
+from distckpt.errors import StateMismatchError
+from distckpt.values.generators import GlobalRandomState, global_generators_kept
 
 
 class SampledOrder:
@@ -103,17 +102,20 @@ class SampledOrder:
         iterator, checksum = iter(self.batch_sampler), 0
         for batch in islice(iterator, self._consumed):
             checksum = _extended(checksum, batch)
-        if self._checksum not in (None, checksum):
-            logger.warning(
-                "The sampler does not repeat the first %d batches of epoch %d, so the rest of this epoch differs from "
-                "the saved run's, and may repeat or miss samples. Were its settings or weights changed, or does it "
-                "draw from a generator that is neither global nor one of its attributes?",
-                self._consumed,
-                self._epoch,
+        if self._checksum not in (None, checksum) and not self._draws_with_replacement():
+            raise StateMismatchError(
+                f"The sampler does not repeat the first {self._consumed} batches of epoch {self._epoch}, so the rest "
+                "of the epoch would miss samples. Its settings have changed, or it draws from a generator that is "
+                "neither global nor one of its attributes. To begin the epoch again, set loader.position = 0 after "
+                "resume()."
             )
         self._checksum = checksum
         deque(islice(iterator, len(self._drawn)), maxlen=0)
         return iterator
+
+    def _draws_with_replacement(self) -> bool:
+        """Then no sample is owed to the epoch, and any continuation is as good as another."""
+        return any(getattr(sampler, "replacement", None) is True for sampler in self._state.samplers.values())
 
     @contextmanager
     def _own_global_generators(self) -> Iterator[None]:

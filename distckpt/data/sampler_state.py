@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch.utils.data import Sampler
 
-from distckpt.state.generators import as_generator
+from distckpt.values.generators import as_generator
 
 _SCALARS = (int, str, bool, type(None))
 

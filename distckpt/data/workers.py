@@ -6,7 +6,7 @@ import os
 import random
 import signal
 import threading
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
@@ -16,6 +16,7 @@ import torch
 from torch.utils.data import Dataset, get_worker_info
 
 from distckpt.data.order import Sample
+from distckpt.values.generators import global_generators_kept
 
 _STOP_SIGNALS = {signal.SIGTERM, signal.SIGUSR1}
 
@@ -40,42 +41,6 @@ class Batches(Dataset[Any]):
             seed_generators(seed)
             items.append(self.dataset[index])
         return items
-
-
-@dataclass(frozen=True, eq=False)
-class GlobalRandomState:
-    of_torch: torch.Tensor
-    of_numpy: Any
-    of_python: Any
-
-    @staticmethod
-    def current() -> "GlobalRandomState":
-        return GlobalRandomState(torch.get_rng_state(), np.random.get_state(legacy=False), random.getstate())
-
-    @staticmethod
-    def from_values(values: Mapping[str, Any]) -> "GlobalRandomState":
-        version, words, gauss = values["python"]
-        return GlobalRandomState(values["torch"], values["numpy"], (version, tuple(words.tolist()), gauss))
-
-    def as_values(self) -> dict[str, Any]:
-        """For a checkpoint. Python's 625 numbers go as an array, or each rank would add them to the text."""
-        version, words, gauss = self.of_python
-        of_python = version, np.array(words, dtype=np.uint32), gauss
-        return {"torch": self.of_torch, "numpy": self.of_numpy, "python": of_python}
-
-    def restore(self) -> None:
-        torch.set_rng_state(self.of_torch)
-        np.random.set_state(self.of_numpy)
-        random.setstate(self.of_python)
-
-
-@contextmanager
-def global_generators_kept() -> Iterator[None]:
-    before = GlobalRandomState.current()
-    try:
-        yield
-    finally:
-        before.restore()
 
 
 def seed_generators(seed: int) -> None:

@@ -23,6 +23,7 @@ class Labels:
     metrics: dict[str, float]
     abandoned: bool  # consulted only if the manifest that says so is unreadable
     pin_revision: int | None = None  # of the last pin or unpin: 0 if there was none. None stands for `revision`.
+    lag: int = 0  # the most steps by which a score of this run has come late
 
     @staticmethod
     def of(commit: Commit) -> "Labels":
@@ -55,6 +56,9 @@ class Labels:
             pin_revision=_pin_revision(self),
         )
 
+    def with_lag(self, lag: int) -> "Labels":
+        return replace(self.with_metrics({}, abandoned=self.abandoned), lag=lag)
+
     def _next_revision(self) -> int:
         return max(self.revision + 1, time.time_ns())
 
@@ -64,7 +68,8 @@ def merge_labels(copies: Iterable[Labels]) -> Labels:
     ordered = sorted(copies, key=lambda labels: labels.revision)
     last_pin = max(ordered, key=lambda labels: (_pin_revision(labels), labels.revision))
     metrics = {name: value for labels in ordered for name, value in labels.metrics.items()}
-    return replace(ordered[-1], metrics=metrics, pinned=last_pin.pinned, pin_revision=_pin_revision(last_pin))
+    lag = max(labels.lag for labels in ordered)
+    return replace(ordered[-1], metrics=metrics, pinned=last_pin.pinned, pin_revision=_pin_revision(last_pin), lag=lag)
 
 
 def dump_labels(labels: Labels) -> bytes:

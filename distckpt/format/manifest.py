@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import pairwise
 from math import prod
@@ -11,9 +11,11 @@ from typing import Any, NamedTuple
 from distckpt.errors import CheckpointError, CorruptCheckpointError
 from distckpt.format.dtypes import ITEM_SIZES as ITEM_SIZES
 from distckpt.format.geometry import Grid, Shape, cell_box, cell_count
+from distckpt.format.nodes import Node
 from distckpt.format.schema import Json, parse, plain_float
+from distckpt.format.script import ScriptRecord
 from distckpt.format.seal import parse_json, seal, unseal
-from distckpt.format.trees import Node, check_trees
+from distckpt.format.trees import check_trees
 
 MAX_MANIFEST_BYTES = 1 << 30
 MAX_DIMENSIONS = 64
@@ -27,16 +29,16 @@ class TensorRecord(NamedTuple):
 
 
 class Layout(NamedTuple):
-    """How tensors are stored. Each cell of each version is one *slot*, numbered version * cells + cell."""
+    """How tensors are stored. Each cell of each version is one *variant*, numbered version * cells + cell."""
 
     grid: Grid
     versions: tuple[tuple[int, ...], ...]  # the ranks that held each version; one version unless they differed
 
 
-class Run(NamedTuple):
-    """One slot of consecutive tensors, from element `start` of the first to element `stop` of the last."""
+class ElementRun(NamedTuple):
+    """One variant of consecutive tensors, from element `start` of the first to element `stop` of the last."""
 
-    slot: int
+    variant: int
     first: int
     start: int
     last: int
@@ -45,10 +47,10 @@ class Run(NamedTuple):
 
 
 class Piece(NamedTuple):
-    """Consecutive elements of one slot of one tensor."""
+    """Consecutive elements of one variant of one tensor."""
 
     tensor: int
-    slot: int
+    variant: int
     start: int
     stop: int
     offset: int  # in the shard's data
@@ -60,12 +62,22 @@ class Shard:
     header_size: int
     data_size: int
     checksum: str  # of the header, which holds the data's
-    runs: tuple[Run, ...]
+    runs: tuple[ElementRun, ...]
     values_of: int | None  # a shard with no runs holds this rank's own trees, as JSON
 
     @property
     def size(self) -> int:
         return self.header_size + self.data_size
+
+
+@dataclass(frozen=True)
+class Job:
+    """A job that has rolled its run back, with what names it from one restart to the next."""
+
+    launchers: tuple[str, ...]  # a digest for the launcher's process on each node
+    slurm_id: str | None
+    requeues: int
+    rollbacks: tuple[str, ...]  # what it gave `resume` as the step: a number, or "best"
 
 
 @dataclass(frozen=True)
@@ -87,10 +99,19 @@ class Commit:
     ranked_by: tuple[str, str] | None  # the metric and mode of the run's Keep
     restarts: int
     trained_seconds: float
+    entries: tuple[str, ...] = ()  # their names
+    given_up: tuple[str, ...] = ()  # entries of earlier commits that a `skip` has named, and that this one lacks
+    nonfinite: int | None = None  # how many of its objects' tensors hold a NaN or an infinity; None if unknown
+    diverged: bool = False  # one of them is a parameter that was finite when training began
+    job: Job | None = None
 
     @property
     def order(self) -> tuple[int, float, str]:
         return self.sequence, self.created, self.id
+
+    def lacks(self, earlier: "Commit") -> set[str]:
+        """The entries of an earlier commit that are lost with it."""
+        return set(earlier.entries).difference(self.entries, self.given_up)
 
     def plain(self) -> dict[str, Any]:
         return {**vars(self), "metrics": {name: plain_float(value) for name, value in self.metrics.items()}}
@@ -99,16 +120,17 @@ class Commit:
 @dataclass(frozen=True)
 class Manifest:
     commit: Commit
-    entries: dict[str, Any]  # each entry's tree; where ranks differed, the union in which the lowest rank wins
+    entries: dict[str, Node]  # each entry's tree; where ranks differed, the union in which the lowest rank wins
     own_entries: tuple[str, ...]  # entries of which every rank's own tree is in a shard
     frozen: dict[str, str]  # fingerprints of the parameters that Trainable left out
     layouts: tuple[Layout, ...]
     tensors: tuple[TensorRecord, ...]
     shards: tuple[Shard, ...]
+    script: tuple[ScriptRecord, ...] | None = None  # of all ranks; earlier releases have none
 
     def find(self, name: str, rank: int | None) -> tuple[int, int]:
         """The record and version of a tensor as `rank` saved it, or else as the lowest rank did."""
-        records = self._records.get(name)
+        records = self.records_by_name.get(name)
         if not records:
             raise CorruptCheckpointError(f"the manifest of step {self.commit.step} lacks the tensor {name!r}")
         if len(records) == 1 and len(self.layouts[self.tensors[records[0]].layout].versions) == 1:
@@ -123,27 +145,35 @@ class Manifest:
 
     def differs(self, name: str) -> bool:
         """Whether ranks saved different values under this name."""
-        records = self._records[name]
+        records = self.records_by_name[name]
         return len(records) > 1 or len(self.layouts[self.tensors[records[0]].layout].versions) > 1
+
+    def is_ambiguous(self, name: str, rank: int | None) -> bool:
+        """Whether ranks saved different values under this name, none of which is this rank's."""
+        return self.differs(name) and (rank is None or rank not in self.holders(name))
 
     def holders(self, name: str) -> set[int | None]:
         """The ranks that had a tensor of this name."""
-        return {rank for record in self._records.get(name, ()) for rank in self._versions[self.tensors[record].layout]}
+        return {
+            rank
+            for record in self.records_by_name.get(name, ())
+            for rank in self._versions[self.tensors[record].layout]
+        }
 
     def held_together(self, name: str, other: str) -> bool:
         """Whether any rank had both tensors, and so would have stored them once had they been tied."""
         return bool(self.holders(name) & self.holders(other))
 
-    def locate(self, tensor: int, slot: int, count: int) -> list[tuple[int, Piece]]:
-        """The shards and pieces that hold a slot of `count` elements, in order."""
-        if runs := self._unopened.pop((self.tensors[tensor].layout, slot), None):
+    def locate(self, tensor: int, variant: int, count: int) -> list[tuple[int, Piece]]:
+        """The shards and pieces that hold a variant of `count` elements, in order."""
+        if runs := self._unopened.pop((self.tensors[tensor].layout, variant), None):
             if any(run.last > following.first for (_, run), (_, following) in pairwise(runs)):
                 name = self.tensors[tensor].name
                 raise CorruptCheckpointError(f"the manifest stores {name!r} or its neighbours twice")
             for number, run in runs:
                 for piece in self._pieces_of(run, self.shards[number]):
-                    self._located.setdefault((piece.tensor, slot), []).append((number, piece))
-        found = self._located.get((tensor, slot), [])
+                    self._located.setdefault((piece.tensor, variant), []).append((number, piece))
+        found = self._located.get((tensor, variant), [])
         reached = 0
         for _, piece in found:
             reached = piece.stop if piece.start == reached else -1
@@ -151,10 +181,10 @@ class Manifest:
             raise CorruptCheckpointError(f"the manifest does not say where all of {self.tensors[tensor].name!r} is")
         return found
 
-    def _pieces_of(self, run: Run, shard: Shard) -> Iterator[Piece]:
+    def _pieces_of(self, run: ElementRun, shard: Shard) -> Iterator[Piece]:
         offset, layout = run.offset, self.tensors[run.first].layout
         grid = self.layouts[layout].grid
-        cell = run.slot % cell_count(grid)
+        cell = run.variant % cell_count(grid)
         for index in range(run.first, run.last + 1):
             tensor = self.tensors[index]
             start = run.start if index == run.first else 0
@@ -165,11 +195,11 @@ class Manifest:
             if start < stop:
                 if offset % size or offset + (stop - start) * size > shard.data_size:
                     raise CorruptCheckpointError(f"the manifest puts {tensor.name!r} outside its shard")
-                yield Piece(index, run.slot, start, stop, offset)
+                yield Piece(index, run.variant, start, stop, offset)
                 offset += (stop - start) * size
 
     @cached_property
-    def _records(self) -> dict[str, list[int]]:
+    def records_by_name(self) -> dict[str, list[int]]:
         records: dict[str, list[int]] = {}
         for index, tensor in enumerate(self.tensors):
             records.setdefault(tensor.name, []).append(index)
@@ -180,11 +210,11 @@ class Manifest:
         return [{rank: v for v, ranks in enumerate(layout.versions) for rank in ranks} for layout in self.layouts]
 
     @cached_property
-    def _unopened(self) -> dict[tuple[int, int], list[tuple[int, Run]]]:
-        """Runs by layout and slot. Each is spelled out as pieces only when needed: there are tensors x ranks."""
-        runs: dict[tuple[int, int], list[tuple[int, Run]]] = {}
+    def _unopened(self) -> dict[tuple[int, int], list[tuple[int, ElementRun]]]:
+        """Runs by layout and variant. Each is spelled out as pieces only when needed: there are tensors x ranks."""
+        runs: dict[tuple[int, int], list[tuple[int, ElementRun]]] = {}
         for run, number in sorted((run, number) for number, shard in enumerate(self.shards) for run in shard.runs):
-            runs.setdefault((self.tensors[run.first].layout, run.slot), []).append((number, run))
+            runs.setdefault((self.tensors[run.first].layout, run.variant), []).append((number, run))
         return runs
 
     @cached_property
@@ -205,6 +235,8 @@ def parse_commit(raw: bytes) -> tuple[Commit, list[int]]:
     """A manifest's commit and the sizes of its shards, without the cost of checking its tensors."""
     fields = unseal("distckpt", raw, without=("entries", "tensors"))
     commit = parse(Commit, fields.get("commit"))
+    if "entries" not in fields["commit"]:  # earlier releases have their names only beside their trees
+        commit = replace(commit, entries=tuple(parse(dict[str, Any], unseal("distckpt", raw).get("entries"))))
     sizes = [shard.size for shard in parse(tuple[Shard, ...], fields.get("shards"))]
     times = commit.created, commit.trained_seconds
     if not re.fullmatch("[0-9a-f]{8}", commit.id) or not all(0 <= time < 2**36 for time in times):
@@ -221,7 +253,7 @@ def parse_manifest(raw: bytes) -> Manifest:
     manifest = parse(Manifest, unseal("distckpt", raw))
     for grid, versions in manifest.layouts:
         if len(grid) > MAX_DIMENSIONS or not 0 < cell_count(grid) * len(versions) <= manifest.commit.world_size:
-            raise ValueError("a layout has no slots, or more than there were ranks")
+            raise ValueError("a layout has no variants, or more than there were ranks")
     needed = 0
     for name, dtype, shape, layout in manifest.tensors:
         if dtype not in ITEM_SIZES or len(shape) > MAX_DIMENSIONS or layout >= len(manifest.layouts):
@@ -234,7 +266,7 @@ def parse_manifest(raw: bytes) -> Manifest:
         raise ValueError("its tensors and its shards differ in size")
     if not all(run.first <= run.last < len(manifest.tensors) for shard in manifest.shards for run in shard.runs):
         raise ValueError("a shard holds a tensor that is not listed")
-    check_trees(manifest.entries.values(), manifest._records)
+    check_trees(manifest.entries.values(), manifest.records_by_name)
     if not manifest.entries.keys() >= set(manifest.own_entries):
         raise ValueError("it says that ranks differed in an entry that it lacks")
     return manifest
@@ -245,5 +277,5 @@ def parse_own_trees(text: bytes | bytearray, manifest: Manifest) -> dict[str, No
     trees = parse_json(text)
     if type(trees) is not dict or not trees.keys() <= manifest.entries.keys():
         raise ValueError("they are not trees of the manifest's entries")
-    check_trees(trees.values(), manifest._records)
+    check_trees(trees.values(), manifest.records_by_name)
     return trees

@@ -48,6 +48,12 @@ def _float(value: Any) -> float:
     return float(value if value in ("nan", "inf", "-inf") or type(value) is float else _expect(int, value))
 
 
+def _record(kind: Any, fields: Mapping[str, Callable[[Any], Any]], optional: set[str], value: Any) -> Any:
+    """A field with a default may be absent, as it is from the files of the releases before it."""
+    absent = optional.difference(_expect(dict, value))
+    return kind(**{name: field(value.get(name)) for name, field in fields.items() if name not in absent})
+
+
 @cache
 def _parser(kind: Any) -> Callable[[Any], Any]:
     origin, arguments = typing.get_origin(kind), typing.get_args(kind)
@@ -71,8 +77,8 @@ def _parser(kind: Any) -> Callable[[Any], Any]:
         return lambda value: tuple(map(item, _expect(list, value)))
     if dataclasses.is_dataclass(kind):
         fields = {name: _parser(hint) for name, hint in typing.get_type_hints(kind).items()}
-        build: Any = kind
-        return lambda value: build(**{name: field(_expect(dict, value).get(name)) for name, field in fields.items()})
+        optional = {field.name for field in dataclasses.fields(kind) if field.default is not dataclasses.MISSING}
+        return partial(_record, kind, fields, optional)
     items = [_parser(hint) for hint in arguments or typing.get_type_hints(kind).values()]
     make = tuple if arguments else kind._make
     return lambda value: make([item(each) for item, each in zip(items, _expect(list, value), strict=True)])

@@ -9,6 +9,7 @@ import xxhash
 from distckpt.errors import CorruptCheckpointError
 from distckpt.format.geometry import Shape
 from distckpt.format.manifest import Shard
+from distckpt.format.nodes import Node
 from distckpt.format.safetensors import MAX_HEADER_BYTES, PORTABLE_DTYPE_CODES, encode_header
 from distckpt.format.schema import to_json
 from distckpt.storage import ALIGNMENT, Reader, Storage, aligned_buffer
@@ -53,7 +54,7 @@ def fill_header(file: memoryview, header_size: int) -> str:
     return xxhash.xxh3_64_hexdigest(file[:header_size])
 
 
-def values_file(trees: dict[str, object]) -> tuple[memoryview, int]:
+def values_file(trees: dict[str, Node]) -> tuple[memoryview, int]:
     """A whole shard that holds one rank's own trees, and the size of its header."""
     data = to_json(trees).encode()
     header = blank_header([("values", "uint8", (len(data),), len(data))])

@@ -15,7 +15,7 @@ from typing import NamedTuple
 
 from distckpt.format.schema import parse
 from distckpt.format.seal import NewerFormatError, seal, unseal
-from distckpt.format.snapshot import NOTE, SNAPSHOTS, Note, parse_note
+from distckpt.format.snapshot import NOTE, SNAPSHOTS, SnapshotNote, parse_note
 from distckpt.storage import ALIGNMENT, Item, Reader, Storage
 
 HEAD_BYTES = ALIGNMENT
@@ -33,7 +33,7 @@ class Contents:
     """What a slot holds."""
 
     descriptor: int
-    note: Note
+    note: SnapshotNote
     files: dict[str, Extent]  # by name within the snapshot's folder
 
 

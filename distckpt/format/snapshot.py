@@ -14,7 +14,7 @@ _KIND = "distckpt-snapshot"
 
 
 @dataclass(frozen=True)
-class Note:
+class SnapshotNote:
     """Equal on all ranks. Snapshots and commits are named by their ids."""
 
     id: str  # that of the commit in its manifest
@@ -34,14 +34,14 @@ class Note:
         return f"{SNAPSHOTS}/snapshot-{self.step:08d}-{self.id}"
 
 
-def dump_note(note: Note) -> bytes:
+def dump_note(note: SnapshotNote) -> bytes:
     recorded = [(step, {name: plain_float(value) for name, value in each.items()}) for step, each in note.recorded]
     return seal(_KIND, {**vars(note), "recorded": recorded})
 
 
-def parse_note(raw: bytes) -> Note:
+def parse_note(raw: bytes) -> SnapshotNote:
     """Raises ValueError if the file is damaged."""
-    note = parse(Note, unseal(_KIND, raw))
+    note = parse(SnapshotNote, unseal(_KIND, raw))
     if not re.fullmatch("[0-9a-f]{8}", note.id):
         raise ValueError("its id is impossible")
     return note

@@ -6,14 +6,14 @@ depends on the machine, the installed torch or the program. It must accept all t
 
 import re
 import reprlib
-from collections.abc import Callable, Container, Iterable, Iterator
+from collections.abc import Callable, Container, Iterable
 from dataclasses import dataclass
 from typing import Any
 
 from distckpt.format.dtypes import ITEM_SIZES, QUANTIZED_DTYPES
+from distckpt.format.nodes import Node, is_flat, tag_of
 
-Node = Any
-Rule = Callable[[Node], object]  # true if the node may stand in this place
+Rule = Callable[[Any], object]  # given JSON that is not yet known to be a node: true if it may stand in this place
 MAX_NESTING = 400  # of JSON. One level of a saved value takes up to three, and a module's state counts anew
 
 TORCH_NAMES = {
@@ -31,36 +31,13 @@ _FACTORIES = {"int", "float", "bool", "str", "bytes", "deque", "list", "tuple", 
 _FACTORIES |= {"dict", "OrderedDict", "Counter"}
 _UNHASHABLE = {"list", "set", "dict", "OrderedDict", "Counter", "defaultdict", "deque", "bytearray", "ndarray"}
 _UNHASHABLE |= {"Namespace", "SimpleNamespace", "module", "optimizer"}
-_SCALARS = {type(None), bool, int, float, str}
-
-
-def tag_of(node: Node) -> str | None:
-    return str(node[0]) if type(node) is list and node else None
-
-
-def nodes_in(node: Node) -> Iterator[list[Any]]:
-    """Every tagged node of a tree."""
-    stack = [node]
-    while stack:
-        node = stack.pop()
-        if type(node) is list:
-            yield node
-            if node[0] != "tensor" and not is_flat(node):
-                stack += node[:0:-1]
-        elif type(node) is dict:
-            stack += reversed(node.values())
-
-
-def is_flat(items: Iterable[Any]) -> bool:
-    """Whether all items are JSON's scalars. Far quicker than a loop, which counts for a list of millions."""
-    return _SCALARS.issuperset(map(type, items))
 
 
 def check_trees(trees: Iterable[Node], tensors: Container[str]) -> None:
     """Raises ValueError unless the trees follow the grammar, and name only these tensors."""
     level = list(trees)
     for _ in range(MAX_NESTING):
-        below: list[Node] = []
+        below: list[Any] = []
         for node in level:
             if type(node) is dict:
                 below += node.values()
@@ -97,14 +74,14 @@ class Form:
     rest: Rule | None = None  # for the list of any further fields
     version: int = 1  # of the format that brought the tag
 
-    def fits(self, fields: list[Node]) -> bool:
+    def fits(self, fields: list[Any]) -> bool:
         count = len(self.fields)
         if len(fields) < count or not all(rule(field) for rule, field in zip(self.fields, fields, strict=False)):
             return False
         return bool(self.rest(fields[count:])) if self.rest else len(fields) == count
 
 
-def _anything(_: Node) -> bool:
+def _anything(_: Any) -> bool:
     return True
 
 
@@ -144,11 +121,11 @@ def _record(**rules: Rule) -> Rule:
     return lambda node: type(node) is dict and all(name in node and rule(node[name]) for name, rule in rules.items())
 
 
-def _count(node: Node) -> bool:
+def _count(node: Any) -> bool:
     return type(node) is int and 0 <= node < 2**63
 
 
-def _hashable(node: Node) -> bool:
+def _hashable(node: Any) -> bool:
     parts = [node]
     while parts:
         part = parts.pop()
@@ -159,34 +136,34 @@ def _hashable(node: Node) -> bool:
     return True
 
 
-def _pairs(fields: list[Node]) -> bool:
+def _pairs(fields: list[Any]) -> bool:
     return len(fields) % 2 == 0 and all(map(_hashable, fields[::2]))
 
 
-def _tensor_options(fields: list[Node]) -> bool:
+def _tensor_options(fields: list[Any]) -> bool:
     if not fields:
         return True
     options = fields[0]
     return len(fields) == 1 and type(options) is dict and bool(_optional(_counts)(options.get("strides")))
 
 
-def _bytes(node: Node) -> bool:
+def _bytes(node: Any) -> bool:
     return tag_of(node) == "tensor" or (bool(_base64(node)) and len(node) % 4 == 0)
 
 
-def _parameter_entry(node: Node) -> bool:
+def _parameter_entry(node: Any) -> bool:
     """Its position, its group's label and its dimensions."""
     return tag_of(node) == "tuple" and Form((_count, _text), _each(_count)).fits(node[1:])
 
 
-def _outer(node: Node) -> bool:
+def _outer(node: Any) -> bool:
     """What a tensor subclass says of itself."""
     if not _record(name=_text, dtype=_among(ITEM_SIZES), shape=_counts, strides=_counts)(node):
         return False
     return "sizes" not in node or bool(_record(offsets=_counts, sizes=_counts)(node))
 
 
-def _optimizer(node: Node) -> bool:
+def _optimizer(node: Any) -> bool:
     if not _optimizer_fields(node):
         return False
     labelled = all(re.match("[0-9]{1,9}:", label) for label in node["groups"])

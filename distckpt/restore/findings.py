@@ -1,16 +1,18 @@
 """What the ranks find when they lay a checkpoint over their states, and the one error that lists all mismatches."""
 
-from collections.abc import Iterator, Mapping, Sequence
+import re
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from difflib import get_close_matches
 from typing import Any
 
 from distckpt.comm import Group
 from distckpt.comm.group import Gathered
 from distckpt.comm.ranks import describe
-from distckpt.errors import StateMismatchError
-from distckpt.format.manifest import Manifest
-from distckpt.state import frozen
+from distckpt.errors import InvalidArgumentError, StateMismatchError
+from distckpt.restore.offer import Offer
 from distckpt.state.binding import Binding
+from distckpt.state.models import frozen
 
 SHOWN = 30  # mismatches of each kind in one error
 
@@ -39,17 +41,19 @@ class _Frozen:
     shares: Any  # a list of frozen.Share
 
 
-def findings_of(binding: Binding) -> Iterator[object]:
+def findings_of(binding: Binding, offer: Offer) -> Iterator[object]:
     """This rank's messages for `raise_mismatches`."""
     plan = binding.plan
+    yield from (_Problem(f"{entry}: {text}") for entry, text in offer.problems.items())
     yield from map(_Problem, plan.problems)
-    yield from map(_Mismatched, binding.mismatched)
+    yield from map(_Mismatched, [*offer.problems, *binding.mismatched])
     yield from (_Unclaimed(path, names, plan.remedies.get(path)) for path, names in plan.unclaimed.items())
     yield _Frozen(plan.frozen)
 
 
-def raise_mismatches(findings: Gathered, manifest: Manifest, group: Group, own_names: Mapping[str, str]) -> None:
+def raise_mismatches(findings: Gathered, offer: Offer, group: Group, own_names: Mapping[str, str]) -> None:
     """`own_names` has the user's names for the entries that `rename` gave the checkpoint's."""
+    manifest = offer.manifest
     problems = [
         problem.text if ranks == group.everyone else f"{problem.text} ({describe(ranks)})"
         for problem, ranks in findings.with_ranks(_Problem)
@@ -82,12 +86,25 @@ def raise_mismatches(findings: Gathered, manifest: Manifest, group: Group, own_n
         remedies.append(
             f"To leave an entry as it is, pass skip={sorted(entries)}. To load only what fits, use load_weights"
         )
-    commit = manifest.commit
     raise StateMismatchError(
-        f"step {commit.step}, saved by {commit.world_size} rank(s), does not fit the state:\n"
+        f"{offer.title} does not fit the state:\n"
         + "".join(f"  {line}\n" for kind in (problems, extra, other_base) for line in _first(kind))
         + "\n".join(remedies)
     )
+
+
+def check_skip(skip: Collection[str], known: Collection[str]) -> None:
+    """One list may serve several scripts, so a name that no entry has is an error only if it looks like a slip."""
+    loaded = {name.lower(): name for name in sorted(known) if name not in skip}
+    for name in (name for name in skip if name not in known):
+        for match in get_close_matches(str(name).lower(), loaded, cutoff=0.8):
+            if not _are_numbered_alike(str(name), loaded[match]):
+                raise InvalidArgumentError(f"skip has {name!r}, which names no entry. Did you mean {loaded[match]!r}?")
+
+
+def _are_numbered_alike(first: str, second: str) -> bool:
+    """As "optimizer" and "optimizer_1" are, or "optimizer_g" and "optimizer_d"."""
+    return len({re.sub(r"(_?\d+|_[a-zA-Z])$", "", name) for name in (first, second)}) == 1
 
 
 def _first(lines: Sequence[str]) -> Sequence[str]:

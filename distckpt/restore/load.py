@@ -3,46 +3,31 @@
 import logging
 from collections.abc import Collection, Iterable, Iterator, Mapping
 from dataclasses import dataclass
-from typing import Any
 
 from distckpt.comm import Group
+from distckpt.data.seeds import LoaderSeed, agree_on_seeds, seeds_of
 from distckpt.errors import CheckpointError, CorruptCheckpointError
 from distckpt.format.manifest import Manifest
-from distckpt.format.trees import Node, nodes_in
-from distckpt.restore.fill import fill, fill_live
-from distckpt.restore.findings import findings_of, raise_mismatches
-from distckpt.restore.read import Shards
+from distckpt.format.nodes import Node
+from distckpt.restore.continuing import continues_training
+from distckpt.restore.findings import check_skip, findings_of, raise_mismatches
+from distckpt.restore.offer import Loadable, Offer
 from distckpt.restore.rename import Pass, passes
-from distckpt.restore.trees import own_rank, trees_for, trees_for_state
+from distckpt.restore.trees import own_rank
 from distckpt.state.binding import Binding
 from distckpt.state.capture import check_savable
-from distckpt.state.coverage import unsaved_state
-from distckpt.state.fingerprints import fingerprints
-from distckpt.state.generators import RNG
 from distckpt.state.live import Live
-from distckpt.state.nodes import holds_plain_values
+from distckpt.state.models.buckets import BucketGroup, rebuild_all
+from distckpt.state.models.coverage import unsaved_state
 from distckpt.state.plan import Finish, LoadPlan, Note
-from distckpt.state.settings import compare_configs
+from distckpt.state.settings.script import ScriptValues
 from distckpt.state.targets import Targets
-from distckpt.state.wording import abridged
+from distckpt.tensors.fingerprints import fingerprints
+from distckpt.values.generators import RNG
+from distckpt.values.nodes import holds_plain_values
+from distckpt.wording import abridged
 
 log = logging.getLogger("distckpt")
-
-
-def read_value(shards: Shards, node: Node, rank: int | None) -> Any:
-    """Collective. A tree as ordinary values, with whole tensors on the CPU."""
-    targets = Targets(shards.manifest, rank, None)
-    build = shards.group.run_on_all("allocate tensors", lambda: targets.value(node))
-    fill(shards, targets)
-    return shards.group.run_on_all("build values", build)
-
-
-def peek_entry(shards: Shards, entry: str, default: object) -> Any:
-    """Collective."""
-    if entry not in shards.manifest.entries:
-        return default
-    rank = own_rank(shards.manifest, shards.group)
-    return read_value(shards, trees_for(shards, rank, [entry])[entry], rank)
 
 
 @dataclass(frozen=True)
@@ -50,7 +35,8 @@ class _Entries:
     """The names in one rank's state."""
 
     names: list[str]
-    has_optimizer: bool
+    optimizers: list[str]  # those that hold one
+    skip: list[str]
 
 
 @dataclass(frozen=True)
@@ -69,10 +55,9 @@ class _Ambiguous:
 
 @dataclass(frozen=True)
 class _Look:
-    """The live state, and what a dry run of a save made of it."""
+    """The live state, and what a save would miss of it."""
 
     live: Live
-    trees: dict[str, Node]
     notes: list[Note]
 
 
@@ -81,6 +66,7 @@ class _Bound:
     """A checkpoint laid over the state, and found to fit on all ranks."""
 
     look: _Look
+    offer: Offer
     trees: dict[str, Node]  # of the entries that are loaded
     plan: LoadPlan
     steps: list[Finish]
@@ -97,83 +83,132 @@ class StateLoader:
     def __init__(self, state: Mapping[str, object]) -> None:
         self.undefined = False
         self._state = state
+        self._script = ScriptValues()
         self._overwritten: set[str] = set()  # the optional targets that failed loads have written to
         self._warned: set[str] = set()
 
-    def check(self, group: Group) -> None:
+    def check(self, group: Group, skip: Collection[str]) -> None:
         """For a resume that finds no checkpoint: raise what a save would, and warn of what a save would miss."""
-        notes = group.all_gather("check the state", lambda: _look(self._state, resuming=True).notes)
-        self._log(group, notes.distinct(Note))
+        looks: list[_Look] = []
+
+        def messages() -> Iterator[object]:
+            looks.append(look := self._look(self._state, (), resuming=True))
+            yield from (*look.notes, *seeds_of(look.live.of_kind("stateful")))
+            yield _Entries(list(self._state), _with_optimizers(look.live), list(skip))
+
+        found = group.all_gather("check the state", messages)
+        _check_skip(found.distinct(_Entries), ())
+        agree_on_seeds(looks[0].live.of_kind("stateful"), found.distinct(LoaderSeed))
+        self._log(group, found.distinct(Note))
 
     def load(
-        self, shards: Shards, skip: Collection[str], resuming: bool, rename: Mapping[str, str] | None = None
+        self,
+        group: Group,
+        source: Loadable,
+        skip: Collection[str],
+        resuming: bool,
+        rename: Mapping[str, str] | None = None,
     ) -> None:
         """Leaves the entries in `skip` as they are. `resuming` is false for a checkpoint of another run."""
-        first, *later = [Pass(self._state, skip)] if rename is None else passes(shards.group, self._state, skip, rename)
+        first, *later = [Pass(self._state, skip)] if rename is None else passes(group, self._state, skip, rename)
         for each in later:  # so that every mismatch is raised before anything changes
-            self._bind(shards, each, resuming=False, may_lend=False)
-        bound = self._bind(shards, first, resuming=resuming, may_lend=True)
-        notes, spoiled = self._apply(shards, bound)
-        notes += _notes_on_entries(bound.states, shards.manifest, first.skip)
+            self._bind(group, source, each, resuming=False, may_lend=False)
+        bound = self._bind(group, source, first, resuming=resuming, may_lend=True)
+        notes, spoiled = self._apply(group, bound)
+        notes += _notes_on_entries(bound.states, bound.offer.manifest)
         if spoiled:
             later.append(Pass(first.state, [*first.skip, *(name for name in first.state if name not in spoiled)]))
+        continues = bound.plan.continues
         del bound  # it holds what was read for objects that have copied it
         try:
             for each in later:
-                notes += self._apply(shards, self._bind(shards, each, resuming=False, may_lend=False))[0]
+                notes += self._apply(
+                    group, self._bind(group, source, each, resuming=False, may_lend=False, continues=continues)
+                )[0]
         except CorruptCheckpointError as error:  # the rest is restored, so an older step would make a blend
             raise CheckpointError(f"the checkpoint was lost while it was being loaded: {error}") from error
         self.undefined = False
         self._overwritten.clear()
-        self._log(shards.group, notes)
+        self._log(group, notes)
 
-    def _bind(self, shards: Shards, wanted: Pass, *, resuming: bool, may_lend: bool) -> _Bound:
-        """Changes nothing, and raises every rank's mismatches."""
-        group, manifest = shards.group, shards.manifest
-        look = group.run_on_all("look at the state", lambda: _look(wanted.state, resuming=resuming))
-        live, trees = look.live, trees_for_state(shards, look.live, wanted.skip)
+    def _bind(
+        self,
+        group: Group,
+        source: Loadable,
+        wanted: Pass,
+        *,
+        resuming: bool,
+        may_lend: bool,
+        continues: bool | None = None,
+    ) -> _Bound:
+        """Changes nothing, and raises every rank's mismatches. `continues` is what the first pass has decided."""
+        names = [name for name in wanted.state if name not in wanted.skip]
+        look = group.run_on_all("look at the state", lambda: self._look(wanted.state, names, resuming=resuming))
+        offer = source.offer(look.live, wanted.skip)
+        live, manifest, trees = look.live, offer.manifest, offer.trees
         plan = LoadPlan(Targets(manifest, own_rank(manifest, group), live.device), resuming, may_lend)
         steps: list[Finish] = []
 
         def bind() -> Iterator[object]:
             binding = Binding(plan, live, group.rank)
-            steps.extend(binding.entries(trees, wanted.skip))
+            skip = [*wanted.skip, *offer.problems]
+            steps.extend(binding.entries(self._script.edited_trees(live, trees, skip, plan), skip))
             for name in sorted(name for name in self._overwritten if not manifest.holders(name)):
                 plan.problems.append(
                     f"{name} is not in this checkpoint, and a load that failed has overwritten it: "
                     f"restart, and call resume(step={manifest.commit.step})"
                 )
-            yield from findings_of(binding)
-            yield _Entries(list(wanted.state), live.has_optimizer())
+            yield from findings_of(binding, offer)
+            yield _Entries(list(wanted.state), _with_optimizers(live), list(wanted.skip))
 
         findings = group.all_gather("bind", bind)
-        raise_mismatches(findings, manifest, group, wanted.own_names)
+        _check_skip(findings.distinct(_Entries), manifest.entries)
+        raise_mismatches(findings, offer, group, wanted.own_names)
         loaded = {name: trees[name] for name in live.entries if name in trees and name not in wanted.skip}
-        return _Bound(look, loaded, plan, steps, findings.distinct(_Entries))
+        states = findings.distinct(_Entries)
+        if continues is None:
+            optimizers = {name for state in states for name in state.optimizers}
+            anywhere = {name for state in states for name in state.names if name not in state.skip}
+            continues = continues_training(manifest.entries, optimizers, anywhere, resuming=resuming)
+        plan.continues = continues
+        if RNG in loaded and not continues:
+            del loaded[RNG], steps[-1]  # the random state is restored last
+        return _Bound(look, offer, loaded, plan, steps, states)
 
-    def _apply(self, shards: Shards, bound: _Bound) -> tuple[list[Note], set[str]]:
+    def _apply(self, group: Group, bound: _Bound) -> tuple[list[Note], set[str]]:
         """Returns what to tell the user, and the entries that must be loaded again with nothing lent."""
         look, plan = bound.look, bound.plan
 
         def finish() -> Iterator[object]:
-            if spoiled := _take_steps(bound.steps, plan):
+            with self._script.applied(look.live, bound.trees, plan):
+                spoiled = _take_steps(bound.steps, plan)
+            if spoiled:
                 # A dict may have been given the same tensors, if they were tied when they were saved.
                 plain = [name for name in bound.trees if not look.live.objects.get(name)]
                 yield from map(_Spoiled, [*spoiled, *plain])
-            for name in (name for name in bound.trees if name in look.trees):
-                for warning in compare_configs(look.trees[name], bound.trees[name], name):
-                    plan.warn(warning)
             yield from (*look.notes, *plan.notes)
             yield _Ambiguous(_ambiguous(plan.targets, bound.trees))
+            yield from (*seeds_of(look.live.of_kind("stateful")), *(rebuild.group for rebuild in plan.rebuilds))
 
-        fill_live(shards, plan.targets, self._before_writing)
-        results = shards.group.all_gather("finish", finish)
+        bound.offer.fill(plan.targets, self._before_writing)
+        results = group.all_gather("finish", finish)
+        agree_on_seeds(look.live.of_kind("stateful"), results.distinct(LoaderSeed))
+        if ready := [(each, ranks.bit_count()) for each, ranks in results.with_ranks(BucketGroup)]:
+            group.run_on_all("rebuild buckets", lambda: rebuild_all(plan.rebuilds, ready))
 
         notes = results.distinct(Note)
         if names := sorted({name for each in results.distinct(_Ambiguous) for name in each.names}):
             text = f"{abridged(names)} differed between the ranks that saved them: taking the lowest rank's values"
             notes.append(Note(logging.WARNING, text))
         return notes, {each.entry for each in results.distinct(_Spoiled)}
+
+    def _look(self, state: Mapping[str, object], loading: Collection[str], *, resuming: bool) -> _Look:
+        live = Live(state)
+        live.ask_for_states(loading)
+        if resuming:
+            check_savable(live)
+        self._script.note(live)
+        return _Look(live, [Note(logging.WARNING, text) for text in (unsaved_state(live) if resuming else ())])
 
     def _before_writing(self, optional: Collection[str]) -> None:
         self.undefined = True
@@ -188,13 +223,8 @@ class StateLoader:
                 self._warned.add(note.text)
 
 
-def _look(state: Mapping[str, object], *, resuming: bool) -> _Look:
-    live = Live(state)
-    live.ask_for_states()
-    if not resuming:
-        return _Look(live, {}, [])
-    trees, leaves = check_savable(live)
-    return _Look(live, trees, [Note(logging.WARNING, text) for text in unsaved_state(live, leaves)])
+def _with_optimizers(live: Live) -> list[str]:
+    return sorted({entry for entry, _, _ in live.reach.optimizers})
 
 
 def _take_steps(steps: Iterable[Finish], plan: LoadPlan) -> list[str]:
@@ -219,16 +249,13 @@ def _ambiguous(targets: Targets, loaded: Collection[str]) -> list[str]:
     return [*entries, *(name for name in targets.ambiguous if not name.startswith(prefixes))]
 
 
-def _notes_on_entries(states: list[_Entries], manifest: Manifest, skip: Collection[str]) -> Iterator[Note]:
+def _check_skip(states: list[_Entries], saved: Collection[str]) -> None:
+    known = {RNG, *saved, *(name for state in states for name in state.names)}
+    for state in states:
+        check_skip(state.skip, known)
+
+
+def _notes_on_entries(states: list[_Entries], manifest: Manifest) -> Iterator[Note]:
     known = {name for state in states for name in state.names} | {RNG}
     if unread := [name for name in manifest.entries if name not in known]:
         yield Note(logging.INFO, f"The checkpoint also has {unread}, which the state lacks: left unread")
-    if unknown := [name for name in skip if name not in known and name not in manifest.entries]:
-        yield Note(logging.WARNING, f"skip names {unknown}, which neither the state nor the checkpoint has")
-    trained = any(node[0] == "optimizer" for name in unread for node in nodes_in(manifest.entries[name]))
-    if trained and RNG not in skip and not any(state.has_optimizer for state in states):
-        yield Note(
-            logging.WARNING,
-            "The state has no optimizer, so this looks like an evaluator, and its random generators now have the "
-            f"trainer's state. To keep its own, pass skip=[{RNG!r}]",
-        )

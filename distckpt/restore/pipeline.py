@@ -59,18 +59,18 @@ class Pipeline:
                 self._free.append(buffer)
 
     def pass_around_ring(self, ring: Ring, all_gather: Callable[[memoryview], None]) -> None:
-        """`all_gather` is given a buffer with a slot for each rank of the ring, and fills those of the others."""
-        rank, slot_bytes = self._group.rank, ring.slot_blocks * ROOM_PER_BLOCK
+        """`all_gather` is given a buffer with a portion for each rank of the ring, and fills those of the others."""
+        rank, portion_bytes = self._group.rank, ring.portion_blocks * ROOM_PER_BLOCK
         position = list(ring.shares).index(rank)
         fetches = ring.fetches(rank)
         due = deque(gather for gather, _ in fetches)
         fetched = self._fetch([transfer for _, transfer in fetches])
-        held: deque[tuple[Transfer, memoryview]] = deque()  # of this rank's share, until it has all been in a slot
+        held: deque[tuple[Transfer, memoryview]] = deque()  # of this rank's share, until it has all been in a portion
         # One buffer is checked and copied from while the other is filled.
-        buffers = [aligned_buffer(len(ring.shares) * slot_bytes) for _ in range(2)]
+        buffers = [aligned_buffer(len(ring.shares) * portion_bytes) for _ in range(2)]
         copying: list[list[Future[None]]] = [[], []]
 
-        for number, slots in enumerate(ring.gathers()):
+        for number, portions in enumerate(ring.gathers()):
             while due and due[0] <= number:
                 due.popleft()
                 transfer, buffer = next(fetched)
@@ -81,16 +81,16 @@ class Pipeline:
             gathered = buffers[number % 2]
             for future in copying[number % 2]:
                 self._group.wait(future)
-            for part, message in _messages(slots[position], gathered[position * slot_bytes :]):
+            for part, message in _messages(portions[position], gathered[position * portion_bytes :]):
                 self._chunks.copy_part(*held[0], part, message)
                 if part.stop == held[0][0].stop:
                     self._deliver(*held.popleft())
             all_gather(gathered)
             arrived = [
                 each
-                for other, slot in enumerate(slots)
+                for other, portion in enumerate(portions)
                 if other != position
-                for each in _messages(slot, gathered[other * slot_bytes :])
+                for each in _messages(portion, gathered[other * portion_bytes :])
             ]
             copying[number % 2] = [
                 self._copiers.submit(partial(self._deliver_all, arrived[first::THREADS]))
@@ -147,8 +147,8 @@ class Pipeline:
             self._free.append(buffer)
 
 
-def _messages(parts: Sequence[Transfer], slot: memoryview) -> Iterator[tuple[Transfer, memoryview]]:
+def _messages(parts: Sequence[Transfer], portion: memoryview) -> Iterator[tuple[Transfer, memoryview]]:
     """Each part, with the memory from where its message begins."""
     for part in parts:
-        yield part, slot
-        slot = slot[(part.stop - part.start) * ROOM_PER_BLOCK :]
+        yield part, portion
+        portion = portion[(part.stop - part.start) * ROOM_PER_BLOCK :]

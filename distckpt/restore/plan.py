@@ -18,7 +18,7 @@ Needs = dict[int, Spans]  # by shard
 CHUNK_BLOCKS = CHUNK // BLOCK
 
 
-class Extent(NamedTuple):
+class ReadExtent(NamedTuple):
     """Bytes of a shard's data that hold elements of a target, and perhaps others in between."""
 
     offset: int
@@ -36,9 +36,9 @@ class Transfer(NamedTuple):
     receivers: Ranks  # may include the reader
 
 
-def find_extents(manifest: Manifest, wanted: Iterable[tuple[int, int, Box]]) -> dict[int, list[Extent]]:
+def find_extents(manifest: Manifest, wanted: Iterable[tuple[int, int, Box]]) -> dict[int, list[ReadExtent]]:
     """For each (record, version, box), where its bytes are. By shard, in order."""
-    extents: dict[int, list[Extent]] = {}
+    extents: dict[int, list[ReadExtent]] = {}
     cells: dict[tuple[Shape, int, Box], list[tuple[int, Box, int, int, int]]] = {}
     for target, (record, version, box) in enumerate(wanted):
         _, dtype, shape, layout = manifest.tensors[record]
@@ -63,7 +63,7 @@ def find_extents(manifest: Manifest, wanted: Iterable[tuple[int, int, Box]]) -> 
                 if first < last:
                     offset += (first - begin) * size
                     extents.setdefault(shard, []).append(
-                        Extent(offset, offset + (last - first) * size, target, first, cell)
+                        ReadExtent(offset, offset + (last - first) * size, target, first, cell)
                     )
     return {shard: sorted(found) for shard, found in extents.items()}
 
@@ -78,7 +78,7 @@ def united(spans: Iterable[tuple[int, int]]) -> Spans:
     return result
 
 
-def needs_of(extents: Mapping[int, Iterable[Extent]]) -> Needs:
+def needs_of(extents: Mapping[int, Iterable[ReadExtent]]) -> Needs:
     spans = {shard: united((e.offset // BLOCK, blocks_in(e.end)) for e in found) for shard, found in extents.items()}
     return {shard: found for shard, found in spans.items() if found}
 
@@ -87,7 +87,7 @@ def count_blocks(needs: Needs) -> int:
     return sum(stop - start for spans in needs.values() for start, stop in spans)
 
 
-def touching(extents: Sequence[Extent], reach: Sequence[int], start: int, stop: int) -> Iterator[Extent]:
+def touching(extents: Sequence[ReadExtent], reach: Sequence[int], start: int, stop: int) -> Iterator[ReadExtent]:
     """The extents that overlap these bytes. `reach` is the running maximum of their ends."""
     for index in range(bisect_right(reach, start), len(extents)):
         if extents[index].offset >= stop:

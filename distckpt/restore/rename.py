@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from distckpt.comm import Group
 from distckpt.errors import InvalidArgumentError
-from distckpt.state.generators import RNG
+from distckpt.values.generators import RNG
 
 
 class Pass(NamedTuple):

@@ -16,7 +16,9 @@ from distckpt.format.shard import BLOCK
 from distckpt.restore.plan import CHUNK_BLOCKS, Needs, Transfer, chunks, count_blocks, needed_together, plan_transfers
 
 GATHER_BLOCKS = (32 << 20) // BLOCK  # in one all-gather, if that is at least one for each rank
-SLOT_BLOCKS = (4 << 20) // BLOCK  # from one rank. gloo copies through a temporary, which malloc reuses if it is small.
+PORTION_BLOCKS = (
+    4 << 20
+) // BLOCK  # from one rank. gloo copies through a temporary, which malloc reuses if it is small.
 
 
 @dataclass(frozen=True)
@@ -24,7 +26,7 @@ class Ring:
     """Equal on all of its ranks."""
 
     shares: dict[int, list[Transfer]]  # by rank, in order: what it puts into the all-gathers. It is the one receiver.
-    slot_blocks: int  # how many blocks a rank puts into one all-gather
+    portion_blocks: int  # how many blocks a rank puts into one all-gather
 
     def fetches(self, rank: int) -> list[tuple[int, Transfer]]:
         """What `rank` reads or receives for the shares, each with the all-gather that it must come before.
@@ -36,28 +38,28 @@ class Ring:
             position = 0
             for transfer in share:
                 if rank in (owner, transfer.reader):
-                    found.append((position // self.slot_blocks, transfer))
+                    found.append((position // self.portion_blocks, transfer))
                 position += transfer.stop - transfer.start
         return sorted(found, key=lambda fetch: fetch[0])
 
     def gathers(self) -> Iterator[tuple[list[Transfer], ...]]:
-        """For each all-gather, the parts of transfers that are in each rank's slot, in the order of `shares`."""
-        return zip_longest(*map(self._slots, self.shares.values()), fillvalue=[])
+        """For each all-gather, the parts of transfers that are in each rank's portion, in the order of `shares`."""
+        return zip_longest(*map(self._portions, self.shares.values()), fillvalue=[])
 
-    def _slots(self, share: list[Transfer]) -> Iterator[list[Transfer]]:
-        slot: list[Transfer] = []
-        room = self.slot_blocks
+    def _portions(self, share: list[Transfer]) -> Iterator[list[Transfer]]:
+        portion: list[Transfer] = []
+        room = self.portion_blocks
         for shard, start, stop, reader, receivers in share:
             while start < stop:
                 taken = min(room, stop - start)
-                slot.append(Transfer(shard, start, start + taken, reader, receivers))
+                portion.append(Transfer(shard, start, start + taken, reader, receivers))
                 start += taken
                 room -= taken
                 if not room:
-                    yield slot
-                    slot, room = [], self.slot_blocks
-        if slot:
-            yield slot
+                    yield portion
+                    portion, room = [], self.portion_blocks
+        if portion:
+            yield portion
 
 
 def plan_exchange(
@@ -125,7 +127,7 @@ def plan_ring(needs: Needs, holders: Sequence[Ranks], ranks: Ranks) -> Ring:
             left.append((shard, share_out(shard, start, stop, holders[shard]), stop))
     for shard, start, stop in left:
         share_out(shard, start, stop, with_room)
-    return Ring(shares, max(1, min(quota, SLOT_BLOCKS, GATHER_BLOCKS // len(shares))))
+    return Ring(shares, max(1, min(quota, PORTION_BLOCKS, GATHER_BLOCKS // len(shares))))
 
 
 def _reader_for(owner: int, holders: Ranks) -> int:

@@ -9,10 +9,11 @@ import torch
 from distckpt.errors import CheckpointError
 from distckpt.format.geometry import Box, boxes_of_range
 from distckpt.format.manifest import ITEM_SIZES, Manifest
-from distckpt.restore.plan import Extent, Needs, find_extents, needs_of, touching
-from distckpt.state import tensors
+from distckpt.restore.plan import Needs, ReadExtent, find_extents, needs_of, touching
 from distckpt.state.targets import Target
-from distckpt.state.tensors import DTYPE_NAMES, DTYPES, as_integers, memory_at
+from distckpt.tensors import sharding
+from distckpt.tensors.conversion import check_range
+from distckpt.tensors.sharding import DTYPE_NAMES, DTYPES, as_integers, memory_at
 
 _SMALL = 64 << 10  # bytes that are quicker to copy than to release the GIL for
 
@@ -54,7 +55,7 @@ class Scatter:
         if shard not in self._extents:  # it is read only to be checked
             return
         address, end = ctypes.addressof(ctypes.c_char.from_buffer(data)), offset + len(data)
-        for_gpus: dict[torch.device, list[Extent]] = {}
+        for_gpus: dict[torch.device, list[ReadExtent]] = {}
         for extent in touching(self._extents[shard], self._reach[shard], offset, end):
             start, stop, target, first, cell = extent
             record, _, local, box = self._targets[target]
@@ -62,7 +63,7 @@ class Scatter:
             if start < offset or stop > end:
                 start, stop = max(offset, start), min(end, stop)
                 first += (start - extent.offset) // size
-                extent = Extent(start, stop, target, first, cell)
+                extent = ReadExtent(start, stop, target, first, cell)
             shift = 0 if cell == box else _shift(cell, box)
             if shift is not None and self._by_address[target]:
                 if not (base := local.data_ptr()):
@@ -79,7 +80,7 @@ class Scatter:
         for device, extents in for_gpus.items():
             self._upload(device, extents, address - offset)
 
-    def _upload(self, device: torch.device, extents: list[Extent], origin: int) -> None:
+    def _upload(self, device: torch.device, extents: list[ReadExtent], origin: int) -> None:
         """Copy through one page-locked block, and wait once. The other threads go on reading meanwhile.
 
         `origin` is the address that the shard's data would begin at.
@@ -96,15 +97,15 @@ class Scatter:
             finally:
                 stream.synchronize()
 
-    def _copy_with_torch(self, extent: Extent, data: memoryview) -> None:
+    def _copy_with_torch(self, extent: ReadExtent, data: memoryview) -> None:
         record, _, local, box = self._targets[extent.target]
         source = torch.frombuffer(data, dtype=torch.uint8).view(DTYPES[self._manifest.tensors[record].dtype])
-        _copy_boxes(source, extent, local, box)
+        _copy_boxes(source, extent, local, box, self._manifest.tensors[record].name)
 
 
 def _takes_bytes(local: torch.Tensor, dtype: str) -> bool:
     """Whether stored bytes of this dtype can be copied to the tensor's address just as they are."""
-    if not tensors.is_host_memory(local):
+    if not sharding.is_host_memory(local):
         return False
     return DTYPE_NAMES[local.dtype] == dtype and not local.is_conj() and not local.is_neg()
 
@@ -116,7 +117,7 @@ def _shift(cell: Box, box: Box) -> int | None:
     return (cell.offsets[0] - box.offsets[0]) * torch.Size(cell.sizes[1:]).numel()
 
 
-def _copy_boxes(source: torch.Tensor, extent: Extent, local: torch.Tensor, box: Box) -> None:
+def _copy_boxes(source: torch.Tensor, extent: ReadExtent, local: torch.Tensor, box: Box, name: str) -> None:
     """The path of torch operations alone: any device, strides, dtype and cut.
 
     For a CUDA tensor the copies may be only queued, and `source` must stay as it is until the stream has run them.
@@ -130,4 +131,6 @@ def _copy_boxes(source: torch.Tensor, extent: Extent, local: torch.Tensor, box: 
             values = source[used : (used := used + torch.Size(have.sizes).numel())].view(have.sizes)
             if part := have.overlap(box):
                 wanted = values[part.seen_from(have.offsets).slices()]
-                destination[part.seen_from(box.offsets).slices()].copy_(wanted, non_blocking=queued)
+                place = destination[part.seen_from(box.offsets).slices()]
+                check_range(wanted, place, name)
+                place.copy_(wanted, non_blocking=queued)

@@ -1,22 +1,19 @@
 """The trees that a rank is to load: its own where the ranks differed, with what has moved to it from others."""
 
-import logging
 from collections.abc import Collection
 from dataclasses import dataclass
 from typing import Any
 
 from distckpt.comm import Group
-from distckpt.errors import CorruptCheckpointError
+from distckpt.errors import CorruptCheckpointError, StateMismatchError
 from distckpt.format.manifest import Manifest, parse_own_trees
+from distckpt.format.nodes import Node
 from distckpt.format.shard import blocks_in
-from distckpt.format.trees import Node
 from distckpt.restore.read import Shards
 from distckpt.state.live import Live
-from distckpt.state.merge import overlay
-from distckpt.state.regroup import Regrouping
-from distckpt.state.wording import abridged
-
-log = logging.getLogger("distckpt")
+from distckpt.state.ranks.regroup import Regrouping
+from distckpt.values.merge import overlay
+from distckpt.wording import abridged
 
 
 @dataclass(frozen=True)
@@ -57,9 +54,9 @@ def trees_for_state(shards: Shards, live: Live, skip: Collection[str]) -> dict[s
     group, manifest = shards.group, shards.manifest
     rank, wanted = own_rank(manifest, group), [name for name in live.entries if name not in skip]
     trees = trees_for(shards, rank, wanted)
-    if group.world == 1 or (rank is not None and not manifest.own_entries):
+    if rank is not None and not manifest.own_entries:
         return trees
-    names = [name for name in wanted if name in trees and live.has_stateful(name)]
+    names = [name for name in wanted if name in trees and live.objects.get(name)]
     names = [name for name in names if rank is None or name in manifest.own_entries]
 
     def regrouped(regrouping: Regrouping) -> dict[str, Node]:
@@ -71,11 +68,9 @@ def trees_for_state(shards: Shards, live: Live, skip: Collection[str]) -> dict[s
     def gained() -> list[_Gained]:
         regrouped(first := Regrouping(live))
         if rank is not None and first.gained and first.by_position:  # on another world size, its tensors are named
-            log.warning(
-                "Layers have moved to rank %d, but %s is an optimizer's state by position, which stays as this rank "
-                "saved it and may go to other parameters. Make the optimizer an entry of its own",
-                rank,
-                abridged(first.by_position),
+            raise StateMismatchError(
+                f"Layers have moved between the ranks, but {abridged(first.by_position)} is an optimizer's state by "
+                "position, which cannot follow them. Resume with the saved stages, and make it an entry of its own"
             )
         return [_Gained(first.gained)]
 

@@ -8,17 +8,15 @@ from collections.abc import Collection, Mapping
 from functools import cached_property
 from typing import Any
 
-from distckpt.format.trees import Node, tag_of
-from distckpt.state.adapters import ADAPTERS, classify
-from distckpt.state.adapters.base import nothing
-from distckpt.state.adapters.parts import bind_parts
-from distckpt.state.encode import CODECS
-from distckpt.state.identity import storage_of
+from distckpt.format.nodes import Node, contents_of, tag_of
+from distckpt.state.kinds import adapter_of, classify
 from distckpt.state.live import Live
-from distckpt.state.nodes import OBJECT_TAGS, holds_objects, tensors_in
 from distckpt.state.placement import like_present
-from distckpt.state.plan import Finish, LoadPlan, Note, is_dense_tensor
-from distckpt.state.tensors import is_dtensor
+from distckpt.state.plan import Finish, LoadPlan, Note, is_dense_tensor, nothing
+from distckpt.tensors.identity import storage_of
+from distckpt.tensors.sharding import is_dtensor
+from distckpt.values.encode import CODECS
+from distckpt.values.nodes import OBJECT_TAGS, holds_objects, tensors_in
 
 
 class Binding:
@@ -55,14 +53,16 @@ class Binding:
 
     def item(self, original: Any, node: Node, path: str, depth: int = 0) -> Finish:
         """The step that restores `original` and returns what is to stand in its place: itself, where it can."""
-        kind, obj = classify(original)
-        if tag_of(node) == "per_rank" and kind != "per_rank":
-            return self.item(original, node[1], path, depth) if self.has_saved_ranks(path) else lambda: original
+        adapter, obj = adapter_of(original)
+        if tag_of(node) == "per_rank" and adapter.kind != "per_rank":
+            return (
+                self.item(original, contents_of(node), path, depth) if self.has_saved_ranks(path) else lambda: original
+            )
 
         registered = depth > 0 and type(obj) in CODECS
         finish = self._bound_before(obj, node, depth) if id(obj) in self._bound else None
         if not finish and not registered:
-            finish = ADAPTERS[kind].bind(self, obj, node, path, depth)
+            finish = adapter.bind(self, obj, node, path, depth)
         if finish:
 
             def restore() -> Any:
@@ -70,7 +70,7 @@ class Binding:
                 return original
 
             return restore
-        if not depth or (kind in OBJECT_TAGS and tag_of(node) != "custom"):
+        if not depth or (adapter.kind in OBJECT_TAGS and tag_of(node) != "custom"):
             saved = tag_of(node) or type(node).__name__
             self.plan.problems.append(f"{path} is a {type(obj).__name__} here, but was saved from a {saved}")
         elif holds_objects(node):
@@ -79,10 +79,6 @@ class Binding:
         else:
             return self.new_value(node, obj, path)
         return lambda: original
-
-    def parts(self, obj: Any, node: Node, path: str) -> Finish | None:
-        """Bind one module or optimizer to a saved list of its parts."""
-        return bind_parts(self, (obj,), node, path)
 
     def new_value(self, node: Node, current: Any, path: str, owner: object = None) -> Finish:
         """Build a saved value anew. Its tensors are sharded as those of `current` are, which it is to replace."""

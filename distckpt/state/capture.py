@@ -1,7 +1,7 @@
 """Walk the live state once: its plain values become text, and its tensors a list of references."""
 
-from collections.abc import Collection, Mapping
-from dataclasses import dataclass
+from collections.abc import Collection, Iterator, Mapping
+from dataclasses import dataclass, field
 from itertools import chain, repeat
 from operator import attrgetter
 from typing import Any
@@ -9,16 +9,19 @@ from typing import Any
 import torch
 
 from distckpt.errors import UnsupportedValueError
-from distckpt.state import frozen, internals
-from distckpt.state.adapters import ADAPTERS, classify
-from distckpt.state.encode import CODECS, Encoder, Leaf, Node
-from distckpt.state.generators import RNG
+from distckpt.format.nodes import Node
+from distckpt.format.script import ScriptRecord
 from distckpt.state.live import Live
-from distckpt.state.mentions import MAX_DEPTH, too_deep
-from distckpt.state.nodes import OBJECT_TAGS
-from distckpt.state.subclasses import is_wrapper
-from distckpt.state.tables import TableCache
-from distckpt.state.tensors import is_dtensor
+from distckpt.state.models import doubts, frozen
+from distckpt.state.outlines import Outlines
+from distckpt.state.settings.script import script_records
+from distckpt.state.walk import Walk
+from distckpt.state.wrappers import Trainable
+from distckpt.tensors import internals
+from distckpt.values.encode import Encoder, Leaf
+from distckpt.values.generators import RNG
+from distckpt.values.nodes import attributes_of
+from distckpt.values.tables import TableCache
 
 _SYNCHRONISED, _STEPPED = 1, 2
 
@@ -28,27 +31,52 @@ class CapturedState:
     """One rank's state at a save: its plain values as copies, and its tensors as references to live memory."""
 
     trees: dict[str, Node]  # by entry; shares nothing with the live state
+    script: list[ScriptRecord]
     leaves: list[Leaf]
     frozen: list[frozen.Share]
+    trainables: dict[str, Trainable]  # by path
     synchronised: list[bool]  # for each leaf: DDP keeps it equal on all ranks, so a sample shows whether it is
     stepped: list[bool]  # for each leaf: a parameter or the state of one of `optimizers`
     optimizers: list[torch.optim.Optimizer]
     watched: list[torch.Tensor]  # the DTensors among those, which count their own changes
 
 
-def capture(state: Mapping[str, object], world: int, tables: TableCache | None = None) -> CapturedState:
-    """`tables` is kept from one save to the next. It saves time, and changes nothing else."""
-    live = Live(state)
+@dataclass(frozen=True)
+class CaptureCache:
+    """What one capture leaves for the next. It only saves time, and keeps nothing of the state alive."""
+
+    outlines: Outlines = field(default_factory=Outlines)
+    tables: TableCache = field(default_factory=TableCache)
+
+
+def capture(
+    state: Mapping[str, object],
+    world: int,
+    cache: CaptureCache | None = None,
+    *,
+    quick: bool = False,
+    overlap: bool = True,
+) -> CapturedState:
+    """`quick` is for snapshots. Without `overlap`, nobody asks which leaves are `stepped`."""
+    if cache:
+        cache.outlines.begin_walk()
+    live = Live(state, cache.outlines.view) if cache else Live(state)
     for _, obj in live.of_kind("stateful"):  # in one order on all ranks, since a `state_dict` may be collective
         live.state_of(obj)
-    walk = Walk(live, tables=tables)
+    doubts.settle(_models_in(live))
+    walk = Walk(live, tables=cache.tables if cache else None, quick=quick)
     trees = {name: walk.item(obj, name, 0) for name, obj in live.entries.items()}
 
-    roles, watched = _roles(live, walk.leaves, world)
+    synchronised = _synchronised_parameters(live, world)
+    roles, watched = (
+        _roles(live, walk.leaves, synchronised) if overlap or synchronised else ([0] * len(walk.leaves), [])
+    )
     return CapturedState(
         trees={name: trees[name] for name in live.names},
+        script=script_records(live, trees),
         leaves=walk.leaves,
         frozen=walk.frozen,
+        trainables=walk.trainables,
         synchronised=[role & _SYNCHRONISED != 0 for role in roles],
         stepped=[role & _STEPPED != 0 for role in roles],
         optimizers=[view.optimizer for view in live.optimizers.values()],
@@ -56,15 +84,12 @@ def capture(state: Mapping[str, object], world: int, tables: TableCache | None =
     )
 
 
-def check_savable(live: Live) -> tuple[dict[str, Node], list[Leaf]]:
-    """At resume: raise what the first save would, and note the values that the run starts from.
-
-    Returns the trees and tensors of a dry run.
-    """
+def check_savable(live: Live) -> None:
+    """At resume: raise what the first save would, and note the values that the run starts from."""
     walk = Walk(live, dry_run=True)
     with live.generators_kept():
-        trees = {name: walk.item(live.entries[name], name, 0) for name in live.names if name != RNG}
-    return trees, walk.leaves
+        for name in (name for name in live.names if name != RNG):
+            walk.item(live.entries[name], name, 0)
 
 
 def check_optimizer_savable(state: Mapping[str, object], optimizer: torch.optim.Optimizer) -> None:
@@ -80,6 +105,12 @@ def check_optimizer_savable(state: Mapping[str, object], optimizer: torch.optim.
             Walk(live).item(obj, path, 0)
 
 
+def _models_in(live: Live) -> Iterator[torch.nn.Module]:
+    yield from (view.module for view in live.views)
+    for _, obj in live.of_kind("stateful"):
+        yield from (module for _, module in attributes_of(obj, torch.nn.Module))
+
+
 def _is_savable(value: object) -> bool:
     try:
         Encoder().value(value, "")
@@ -88,9 +119,10 @@ def _is_savable(value: object) -> bool:
     return True
 
 
-def _roles(live: Live, leaves: list[Leaf], world: int) -> tuple[list[int], list[torch.Tensor]]:
+def _roles(
+    live: Live, leaves: list[Leaf], synchronised: dict[int, torch.Tensor]
+) -> tuple[list[int], list[torch.Tensor]]:
     """The flags of each leaf, and the DTensors that optimizers step."""
-    synchronised = _synchronised_parameters(live, world)
     owned = {id(p): p for view in live.optimizers.values() for _, p in view.parameters.values()}
     # A state tensor is known by its identity, and a parameter by its memory, since `state_dict` gives a view of it.
     roles: dict[object, int] = {
@@ -119,15 +151,16 @@ def _dtensors_among(values: Collection[Any]) -> list[torch.Tensor]:
 
 
 def _memory(tensor: torch.Tensor) -> tuple[int, int] | None:
-    if type(tensor) is not torch.Tensor and type(tensor) is not torch.nn.Parameter:
-        if not is_dtensor(tensor) or is_wrapper(tensor):
-            return None
+    if internals.is_dtensor_type(type(tensor)):
         tensor = internals.local_of(tensor)
+    if type(tensor) is not torch.Tensor and type(tensor) is not torch.nn.Parameter:
+        return None
     return (tensor.data_ptr(), tensor.nbytes) if tensor.layout is torch.strided else None
 
 
 def _synchronised_parameters(live: Live, world: int) -> dict[int, torch.Tensor]:
-    return {
+    """Those that change only by gradients that DDP has averaged over all ranks."""
+    found: dict[int, torch.Tensor] = {
         id(parameter): parameter
         for view in live.views
         for path, ddp in view.ddp.items()
@@ -135,41 +168,9 @@ def _synchronised_parameters(live: Live, world: int) -> dict[int, torch.Tensor]:
         for name, parameter in view.parameters.items()
         if parameter.requires_grad and name.startswith(path) and name[len(path) :] not in ddp.parameters_to_ignore
     }
-
-
-class Walk(Encoder):
-    """Encodes each object of one state with its adapter.
-
-    A dry run only looks for what a save would refuse. It passes over the many ordinary tensors of modules and
-    optimizers, so its trees for those are not the ones that are saved.
-    """
-
-    def __init__(self, live: Live, *, dry_run: bool = False, tables: TableCache | None = None) -> None:
-        super().__init__()
-        self.live = live
-        self.dry_run = dry_run
-        self.frozen: list[frozen.Share] = []
-        self._tables = tables
-        if tables:
-            tables.begin_walk()
-
-    def table(self, values: Mapping[str, Any], path: str) -> Node:
-        """The state of a module or an optimizer, which is mostly the same many tensors at each save."""
-        return self._tables.encode(self, values, path) if self._tables else self.items(values, path, 0, self.value)
-
-    def item(self, obj: Any, path: str, depth: int) -> Node:
-        kind, obj = classify(obj)
-        if depth and type(obj) in CODECS:
-            return self.value(obj, path, depth)
-        if not self.in_state_dict or kind not in OBJECT_TAGS:
-            return ADAPTERS[kind].encode(self, obj, path, depth)
-        if depth >= MAX_DEPTH:
-            raise too_deep(path)
-        return ["inner", ADAPTERS[kind].encode(self, obj, path, depth)]
-
-    def state_dict(self, state: Any, path: str, depth: int) -> Node:
-        """What a stateful object returned. Objects in it, as a warm-up holds the next scheduler, are marked "inner"."""
-        before, self.in_state_dict = self.in_state_dict, True
-        node = self.item(state, path, depth + 1)
-        self.in_state_dict = before
-        return node
+    for module in (module for view in live.views if view.ddp for module in view.modules.values()):
+        # Its forward pass rescales the rows that this rank looks up.
+        if isinstance(module, torch.nn.Embedding | torch.nn.EmbeddingBag) and module.max_norm is not None:
+            for parameter in module.parameters():
+                found.pop(id(parameter), None)
+    return found

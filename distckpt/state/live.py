@@ -1,7 +1,8 @@
 """One look at the user's state: its entries, and the modules, optimizers and other objects in them."""
 
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager, suppress
+import weakref
+from collections.abc import Callable, Collection, Iterator, Mapping
+from contextlib import AbstractContextManager, suppress
 from functools import cached_property
 from typing import Any
 
@@ -9,17 +10,22 @@ import torch
 from torch.utils.data import DataLoader
 
 from distckpt.errors import InvalidArgumentError, UnsupportedValueError
-from distckpt.format.trees import is_flat
-from distckpt.state.adapters import classify as classify
-from distckpt.state.encode import CODECS
-from distckpt.state.generators import RNG, global_generators
-from distckpt.state.identity import place_of
-from distckpt.state.mentions import MAX_DEPTH, too_deep
-from distckpt.state.modules import ModuleView
-from distckpt.state.nodes import live_children, tensors_in
-from distckpt.state.objects import held_by
-from distckpt.state.optimizers import OptimizerView, StateDictView, has_torch_shape, optimizer_in
+from distckpt.format.nodes import is_flat
+from distckpt.libraries import refuse_unsupported
+from distckpt.state.kinds import adapter_of, classify
+from distckpt.state.models.modules import ModuleView
+from distckpt.state.optim.dummy_steps import dummy_steps_undone
+from distckpt.state.optim.optimizers import OptimizerView, StateDictView, has_torch_shape, optimizer_in
+from distckpt.state.optim.positions import Positions
+from distckpt.state.optim.reach import Reach, reach
 from distckpt.state.wrappers import Trainable
+from distckpt.tensors.identity import place_of
+from distckpt.values.encode import CODECS
+from distckpt.values.generators import RNG, generators_kept, global_generators
+from distckpt.values.mentions import MAX_DEPTH, too_deep
+from distckpt.values.nodes import live_children, tensors_in
+from distckpt.values.objects import held_by
+from distckpt.values.objects.registry import refusal
 
 Found = tuple[str, str, Any]  # a path in the state, a kind, and the object
 
@@ -37,6 +43,8 @@ def check_entries(state: object) -> None:
         kind, obj = classify(obj)
         if kind == "per_rank":
             kind, obj = classify(obj.obj)
+        if kind == "value" and isinstance(obj, DataLoader):
+            raise refusal(obj, name)
         if kind == "value" and obj is not None:
             fix = (
                 "put it in a list or dict"
@@ -52,10 +60,13 @@ def check_entries(state: object) -> None:
 class Live:
     """The state as it is during one save or load, on the caller's thread. Asks each object for its state only once."""
 
-    def __init__(self, state: Mapping[str, object]) -> None:
+    def __init__(self, state: Mapping[str, object], view_of: Callable[[Any], ModuleView] = ModuleView) -> None:
         check_entries(state)
+        self._view_of = view_of
         present = {name: obj for name, obj in state.items() if obj is not None}
-        self.objects = {name: list(_objects_in(obj, name, 0, set())) for name, obj in present.items()}
+        self.objects = objects_in(present)
+        refuse_unsupported(obj for _, obj in self.of_kind("stateful"))
+        self._to_be_loaded: set[int] = set()  # ids of stateful objects
         self._states: dict[int, Any] = {}
         self._stateless: set[int] = set()
         self._views: dict[int, ModuleView] = {}
@@ -79,6 +90,19 @@ class Live:
         """Those that keep torch's `state_dict`, by id."""
         return {id(obj): self.view_as("optimizer", obj) for _, obj in self.of_kind("optimizer")}
 
+    @cached_property
+    def positions(self) -> Positions:
+        """It is given a weak reference, since a cycle would keep the state's tensors alive after a save."""
+        return Positions(weakref.proxy(self))
+
+    @cached_property
+    def reach(self) -> Reach:
+        return reach(self.objects)
+
+    @staticmethod
+    def reach_from(path: str, stateful: object) -> Reach:
+        return reach({path: [(path, "stateful", stateful)]})
+
     def of_kind(self, kind: str) -> list[tuple[str, Any]]:
         """The paths and objects of all modules, all optimizers or all stateful objects."""
         return [(path, obj) for found in self.objects.values() for path, each, obj in found if each == kind]
@@ -89,7 +113,7 @@ class Live:
 
     def view(self, module: Any) -> ModuleView:
         if id(module) not in self._views:
-            self._views[id(module)] = ModuleView(module.module if isinstance(module, Trainable) else module)
+            self._views[id(module)] = self._view_of(module.module if isinstance(module, Trainable) else module)
         return self._views[id(module)]
 
     def view_as(self, tag: str, obj: Any, *, saved_as_one: bool = False) -> Any:
@@ -103,18 +127,19 @@ class Live:
         if id(obj) in self._optimizers:
             return self._optimizers[id(obj)]
         if kind == "optimizer":
-            self._optimizers[id(obj)] = OptimizerView(obj, self._name_of)
+            self._optimizers[id(obj)] = OptimizerView(obj, self.name_of)
         elif kind == "stateful" and (optimizer := optimizer_in(obj)):
             state = self.state_if_any(obj)
             if has_torch_shape(optimizer, state):
-                self._optimizers[id(obj)] = StateDictView(obj, self._name_of, state)
+                self._optimizers[id(obj)] = StateDictView(obj, self.name_of, state)
             elif saved_as_one:
-                return StateDictView(obj, self._name_of, None)
+                return StateDictView(obj, self.name_of, None)
         return self._optimizers.get(id(obj))
 
     def state_of(self, obj: Any) -> Any:
         if id(obj) not in self._states:
-            self._states[id(obj)] = obj.state_dict()
+            with dummy_steps_undone(keep_memory=id(obj) in self._to_be_loaded):
+                self._states[id(obj)] = adapter_of(obj)[0].get_state(obj)
         return self._states[id(obj)]
 
     def state_if_any(self, obj: Any) -> Any:
@@ -127,32 +152,21 @@ class Live:
             self._stateless.add(id(obj))
         return None
 
-    def ask_for_states(self) -> None:
-        """Before a load: all ranks ask in the same order, since a `state_dict` may be collective."""
+    def ask_for_states(self, loading: Collection[str] = ()) -> None:
+        """Before these entries are loaded. All ranks ask in the same order, since a `state_dict` may be collective."""
+        self._to_be_loaded = {id(obj) for name in loading for _, _, obj in self.objects.get(name, ())}
         with self.generators_kept():
             for _, obj in self.of_kind("stateful"):
                 self.state_if_any(obj)
 
-    @contextmanager
-    def generators_kept(self) -> Iterator[None]:
+    def generators_kept(self) -> AbstractContextManager[None]:
         """For code that asks objects for their state, which may draw random numbers."""
-        generators = [(each, each.get()) for each in self.entries[RNG].values()]
-        try:
-            yield
-        finally:
-            for generator, state in generators:
-                generator.set(state)
-
-    def has_stateful(self, entry: str) -> bool:
-        return any(kind == "stateful" for _, kind, _ in self.objects.get(entry, ()))
+        return generators_kept(self.entries[RNG].values())
 
     def has_optimizer(self) -> bool:
         return any(optimizer_in(obj) for found in self.objects.values() for _, kind, obj in found if kind != "module")
 
-    def is_in_module(self, parameter: torch.Tensor) -> bool:
-        return id(parameter) in self._names
-
-    def _name_of(self, parameter: torch.Tensor) -> tuple[str, str] | None:
+    def name_of(self, parameter: torch.Tensor) -> tuple[str, str] | None:
         return self._names.get(id(parameter)) or self._wrapped_names.get(place_of(parameter))
 
     @cached_property
@@ -175,6 +189,11 @@ class Live:
                 if not (parameter.is_cpu or parameter.is_meta):
                     return parameter.device
         return torch.device("cuda", torch.cuda.current_device()) if torch.cuda.is_initialized() else None
+
+
+def objects_in(state: Mapping[str, object]) -> dict[str, list[Found]]:
+    """The modules, optimizers and stateful objects of each entry."""
+    return {name: list(_objects_in(obj, name, 0, set())) for name, obj in state.items()}
 
 
 def holders_in(state: Mapping[str, object]) -> list[Found]:

@@ -6,21 +6,20 @@ from typing import Any
 import torch
 
 from distckpt.format.manifest import TensorRecord
-from distckpt.format.trees import Node, nodes_in, tag_of
-from distckpt.state import internals
-from distckpt.state.decode import options_of
-from distckpt.state.nodes import tensors_in
-from distckpt.state.optimizers import OptimizerView, groups_of
+from distckpt.format.nodes import Node, fields_of, nodes_in, options_of, tag_of
+from distckpt.state.optim.optimizers import OptimizerView, groups_of
 from distckpt.state.targets import Placed, Template
-from distckpt.state.tensors import is_dtensor
+from distckpt.tensors import internals
+from distckpt.tensors.sharding import is_dtensor
+from distckpt.values.nodes import tensors_in
 
 
 def unusual_placements(view: OptimizerView, state: Mapping[str, Any], path: str) -> dict[str, Node]:
     """For state that is not simply sharded as its parameter is: its placements and the parameter's, by tensor name."""
-    found = {}
+    found: dict[str, Node] = {}
     for key, values in state.items():
         parameter: Any = view.parameters[key][1]
-        if not is_dtensor(parameter):
+        if not is_dtensor(parameter) or _is_sharded_alike(values, parameter):
             continue
         tensor: Any
         for name, tensor in tensors_in(values, f"{path}/{key}"):
@@ -29,6 +28,17 @@ def unusual_placements(view: OptimizerView, state: Mapping[str, Any], path: str)
             if tensor.device_mesh == parameter.device_mesh:
                 found[name] = ["tuple", _encode(tensor.placements), _encode(parameter.placements)]
     return found
+
+
+def _is_sharded_alike(values: Any, parameter: torch.Tensor) -> bool:
+    """The quick answer for the usual state of a parameter: a dict of plain tensors, and of DTensors like it."""
+    if type(values) is not dict:
+        return False
+    kind, form = type(parameter), internals.form_of(parameter)
+    for value in values.values():
+        if type(value) is not torch.Tensor and (type(value) is not kind or internals.form_of(value) != form):
+            return False
+    return True
 
 
 def beside(parameter: Any, state: Node, group: Node, placements: Node, moves_state: bool) -> Template | None:
@@ -65,8 +75,9 @@ def _follows(record: TensorRecord, parameter: torch.Tensor) -> bool:
 
 def _as_saved(parameter: Any, record: TensorRecord, saved: Node) -> torch.Tensor | Placed:
     """The saved placements hold for as long as the parameter has the ones that it had."""
-    if tag_of(saved) == "tuple" and saved[2:] == [_encode(parameter.placements)]:
-        placements = _decode(saved[1], len(record.shape))
+    both = fields_of(saved)  # the tensor's placements, and the parameter's
+    if tag_of(saved) == "tuple" and both[1:] == [_encode(parameter.placements)]:
+        placements = _decode(both[0], len(record.shape))
         if placements and len(placements) == len(parameter.placements):
             return Placed(parameter, placements)
     return parameter  # type: ignore[no-any-return]
@@ -81,7 +92,8 @@ def _encode(placements: tuple[Any, ...]) -> Node:
 
 
 def _decode(node: Node, ndim: int) -> tuple[Any, ...] | None:
-    pairs = list(zip(node[1::2], node[2::2], strict=False)) if tag_of(node) == "tuple" else []
+    numbers: list[Any] = fields_of(node) if tag_of(node) == "tuple" else []  # the grammar does not check these
+    pairs = list(zip(numbers[::2], numbers[1::2], strict=False))
     if not all(dim in (None, *range(ndim)) and type(factor) is int and factor > 0 for dim, factor in pairs):
         return None
     return tuple(internals.placement(dim, factor) for dim, factor in pairs)

@@ -8,20 +8,24 @@ from typing import Any
 
 import torch
 
+from distckpt.classes import same_name
 from distckpt.format.geometry import Box
-from distckpt.format.trees import Node
-from distckpt.state import subclasses
-from distckpt.state.decode import options_of
-from distckpt.state.encode import Encoder
-from distckpt.state.frozen import Share
-from distckpt.state.identity import place_of, storage_of
-from distckpt.state.nodes import dense_name
-from distckpt.state.objects.classes import same_name
-from distckpt.state.subclass_nodes import SavedSubclass
+from distckpt.format.nodes import Node, integers_of, options_of
+from distckpt.state.models.buckets import Rebuild
+from distckpt.state.models.frozen import Share
 from distckpt.state.targets import Targets
-from distckpt.state.tensors import DTYPE_NAMES, is_dtensor, local_part
+from distckpt.tensors import subclasses
+from distckpt.tensors.identity import place_of, storage_of
+from distckpt.tensors.sharding import DTYPE_NAMES, is_dtensor, local_part
+from distckpt.values.encode import Encoder
+from distckpt.values.nodes import dense_name
+from distckpt.values.subclass_nodes import SavedSubclass
 
 Finish = Callable[[], Any]  # a step to take once all tensors have been read
+
+
+def nothing() -> None:
+    """The step for an object that is complete once its tensors have been read."""
 
 
 @dataclass(frozen=True)
@@ -42,11 +46,13 @@ class LoadPlan:
     targets: Targets
     resuming: bool  # rather than loading another run
     may_lend: bool = True  # whether an object's `load_state_dict` may be given that object's own memory
+    continues: bool = True  # the training that saved it; known only once all ranks have bound
     entry: str = ""  # the one that is being bound
     problems: list[str] = field(default_factory=list)
     remedies: dict[str, str] = field(default_factory=dict)  # by path: better advice than to skip its entry
     unclaimed: dict[str, list[str]] = field(default_factory=dict)  # by path; a problem if no rank claims them
     frozen: list[Share] = field(default_factory=list)
+    rebuilds: list[Rebuild] = field(default_factory=list)  # of DDP's buckets, once all ranks have finished
     lent: dict[str, list[torch.Tensor]] = field(default_factory=dict)  # by entry: see `lend`
     notes: list[Note] = field(default_factory=list)
     _referred: dict[object, str | None] = field(default_factory=dict)  # see `refer`
@@ -128,7 +134,8 @@ class LoadPlan:
                 self.problems.append(f"{path} is tied to {other} here, but not in the checkpoint")
         else:
             if record.dtype != DTYPE_NAMES[live.dtype]:
-                self.warn(f"{self.entry}: converting {record.dtype} to {DTYPE_NAMES[live.dtype]}")
+                text = f"{self.entry}: converting {record.dtype} to {DTYPE_NAMES[live.dtype]}"
+                self.notes.append(Note(logging.INFO, text))
             self.targets.into(name, live, required=required, box=box)
 
     def can_hold(self, live: Any, node: Node) -> bool:
@@ -188,4 +195,4 @@ def _has_saved_strides(live: torch.Tensor, node: Node) -> bool:
     strides = options_of(node).get("strides")
     if is_dtensor(live):
         return True
-    return tuple(strides[1:]) == live.stride() if strides else live.is_contiguous()
+    return integers_of(strides) == live.stride() if strides else live.is_contiguous()

@@ -12,16 +12,17 @@ import torch
 from distckpt.errors import StateMismatchError
 from distckpt.format.geometry import Box, Shape
 from distckpt.format.manifest import Manifest, TensorRecord
-from distckpt.state import tensors
-from distckpt.state.decode import codec_named, decode, nodes_in, options_of
-from distckpt.state.encode import Node
-from distckpt.state.encode_tensors import may_overlap
-from distckpt.state.identity import storage_of
-from distckpt.state.nodes import dense_name
-from distckpt.state.objects import check_class
-from distckpt.state.subclass_nodes import SavedSubclass
-from distckpt.state.subclasses import wrapper_class
-from distckpt.state.tensors import DTYPES, is_dtensor
+from distckpt.format.nodes import CustomNode, Node, ObjectNode, integers_of, nodes_in, options_of, tag_of, tensor_name
+from distckpt.tensors import sharding
+from distckpt.tensors.identity import storage_of
+from distckpt.tensors.sharding import DTYPES, is_dtensor
+from distckpt.tensors.subclasses import wrapper_class
+from distckpt.values.decode import decode
+from distckpt.values.encode_tensors import may_overlap
+from distckpt.values.nodes import dense_name
+from distckpt.values.objects import check_class
+from distckpt.values.objects.registry import codec_named
+from distckpt.values.subclass_nodes import SavedSubclass
 
 _HUGE_PAGE = 2 << 20
 _GAPS = 64 << 20  # bytes between the elements of slices, in one load, beyond a multiple of the checkpoint's size
@@ -69,7 +70,7 @@ class Targets:
 
         With `views`, another view of the memory, such as a transpose, is no rival: it was stored apart.
         """
-        local = tensors.local_part(live)[0]
+        local = sharding.local_part(live)[0]
         address = local.data_ptr()
         first, view = self._claims.setdefault((address, local.nbytes), (name, local)) if address else (name, local)
         return name if first != name and first and views and _form(view) != _form(local) else first
@@ -82,8 +83,7 @@ class Targets:
         return name in self._by_name
 
     def is_ambiguous(self, name: str) -> bool:
-        """Whether ranks saved different values under this name, none of which is this rank's."""
-        return self.manifest.differs(name) and (self.rank is None or self.rank not in self.manifest.holders(name))
+        return self.manifest.is_ambiguous(name, self.rank)
 
     def into(self, name: str, live: torch.Tensor, *, required: bool = False, box: Box | None = None) -> None:
         """Read a saved tensor into live memory: all of it, a DTensor's part, or else the part that `box` says.
@@ -98,7 +98,7 @@ class Targets:
             self.optional[len(self.all)] = name
         if self.is_ambiguous(name):
             self.ambiguous.append(name)
-        local, box = (live, box) if box else tensors.box_of(live)
+        local, box = (live, box) if box else sharding.box_of(live)
         self.all.append(Target(*self.manifest.find(name, self.rank), local, box))
 
     def value(self, node: Node, template: Template | None = None, rank: int | None = None) -> Callable[[], Any]:
@@ -107,14 +107,15 @@ class Targets:
             return lambda: node
         tags = set()
         for found in nodes_in(node):
-            tags.add(found[0])
-            if found[0] == "tensor" and found[1] not in self._by_name:
-                self._allocate(found, template, self.rank if rank is None else rank)
-            elif found[0] == "custom":
-                codec_named(found[1])
-            elif found[0] == "object":
-                check_class(found)
-            elif found[0] == "subclass" and (saved := SavedSubclass.of(found)):
+            tags.add(tag := tag_of(found))
+            if tag == "tensor":
+                if tensor_name(found) not in self._by_name:
+                    self._allocate(found, template, self.rank if rank is None else rank)
+            elif custom := CustomNode.of(found):
+                codec_named(custom.codec)
+            elif instance := ObjectNode.of(found):
+                check_class(instance)
+            elif tag == "subclass" and (saved := SavedSubclass.of(found)):
                 self._sharded_like[id(found)] = self._allocate_inner(saved, template)
         if "object" in tags and not tags & {"tensor", "subclass", "custom"}:
             built = decode(node)  # now, so that a class that no longer fits stops the load before any change
@@ -126,16 +127,16 @@ class Targets:
         return saved.inner_boxes(box, self.record, self.rank is not None)
 
     def _fetch(self, node: Node) -> torch.Tensor:
-        saved = None if node[0] == "tensor" else SavedSubclass.of(node)
+        saved = None if tag_of(node) == "tensor" else SavedSubclass.of(node)
         if saved is None:
-            return self._by_name[node[1]]
+            return self._by_name[tensor_name(node)]
         inner, context = decode(saved.inner, self._fetch), decode(saved.context, self._fetch)
         return saved.build(inner, context, self._sharded_like[id(node)])
 
     def _allocate_inner(self, saved: SavedSubclass, template: Template | None) -> torch.Tensor | None:
         """Make room for this rank's part of a subclass, if it is to be sharded. Returns the DTensor that it follows."""
         wrapper_class(saved.class_name)
-        as_tensor = ["tensor", saved.record.name, {"dtensor": True} if saved.was_sharded else {}]
+        as_tensor: Node = ["tensor", saved.record.name, {"dtensor": True} if saved.was_sharded else {}]
         like = template(as_tensor, saved.record) if template else None
         like = like.like if isinstance(like, Placed) else like
         if like is None or not is_dtensor(like):
@@ -143,7 +144,7 @@ class Targets:
             return None
         if like.shape != saved.record.shape:
             raise saved.cannot_reshard()
-        local, outer = tensors.box_of(like)
+        local, outer = sharding.box_of(like)
         for key, box in self.inner_boxes(saved, outer).items():
             name = dense_name(saved.inner[key])
             if name and name not in self._by_name:
@@ -152,29 +153,30 @@ class Targets:
         return like
 
     def _allocate(self, node: Node, template: Template | None, rank: int | None) -> None:
-        index, version = self.manifest.find(node[1], rank)
+        name = tensor_name(node)
+        index, version = self.manifest.find(name, rank)
         record, options = self.manifest.tensors[index], options_of(node)
         if record.dtype not in DTYPES:
             raise StateMismatchError(f"{record.name} has the dtype {record.dtype}, which this torch lacks: upgrade it")
-        if rank == self.rank and self.is_ambiguous(node[1]):
-            self.ambiguous.append(node[1])
+        if rank == self.rank and self.is_ambiguous(name):
+            self.ambiguous.append(name)
         like = template(node, record) if template else None
         like, placements = like if isinstance(like, Placed) else (like, None)
         if like is not None and is_dtensor(like):
-            result = tensors.sharded_like(like, record.shape, DTYPES[record.dtype], placements)
-            local, box = tensors.box_of(result)
+            result = sharding.sharded_like(like, record.shape, DTYPES[record.dtype], placements)
+            local, box = sharding.box_of(result)
         else:
             device = like.device if like is not None else self.device if "device" in options else None
             local = result = self._empty(record.shape, options.get("strides"), DTYPES[record.dtype], device or _CPU)
             box = _whole(record.shape)
         if local.nbytes >= _HUGE_PAGE:
             _advise_huge_pages(local)
-        self._by_name[node[1]] = result
+        self._by_name[name] = result
         self.all.append(Target(index, version, local, box))
 
     def _empty(self, shape: Shape, saved_strides: Node, dtype: torch.dtype, device: torch.device) -> torch.Tensor:
         """A slice keeps the gaps between its elements, within a limit: strides are only a claim in a file."""
-        strides = tuple(saved_strides[1:]) if saved_strides else ()
+        strides = integers_of(saved_strides)
         if strides and len(strides) == len(shape) and 0 not in shape and not may_overlap(shape, strides):
             span = 1 + sum((size - 1) * stride for size, stride in zip(shape, strides, strict=True))
             gaps = (span - prod(shape)) * dtype.itemsize

@@ -1,13 +1,13 @@
 """Objects that only wrap what is to be saved."""
 
 from dataclasses import dataclass, field
-from functools import lru_cache
 from typing import Any
 
 from torch import nn
 
+from distckpt.classes import CachedByClass
 from distckpt.errors import UnsupportedValueError
-from distckpt.state.internals import WRAPPERS, lineage
+from distckpt.tensors.internals import WRAPPERS, lineage
 
 _registered: dict[type, str] = {}
 
@@ -42,6 +42,7 @@ class Trainable:
 
     module: nn.Module
     saved: set[str] = field(default_factory=set, init=False, repr=False)
+    changed: set[str] = field(default_factory=set, init=False, repr=False)  # and the other ranks do not know yet
     frozen: dict[str, Any] = field(default_factory=dict, init=False, repr=False)  # what is known of their values
 
     def __post_init__(self) -> None:
@@ -67,7 +68,7 @@ def wrapped_attribute(obj: object) -> str | None:
     return _wrapped_attribute_of(cls)
 
 
-@lru_cache(maxsize=1024)  # each save asks for every submodule
+@CachedByClass  # each save asks for every submodule
 def _wrapped_attribute_of(cls: type) -> str | None:
     for base, name in zip(cls.__mro__, lineage(cls), strict=True):
         if attribute := _registered.get(base) or WRAPPERS.get(name):

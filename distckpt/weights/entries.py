@@ -8,9 +8,8 @@ import numpy as np
 import torch
 
 from distckpt.errors import CheckpointError
-from distckpt.state.lazy import LazyTensor
+from distckpt.tensors.lazy import ComputedTensor, LazyTensor
 from distckpt.weights.formats import limits
-from distckpt.weights.formats.blobs import ComputedTensor
 from distckpt.weights.formats.opaque import Opaque
 from distckpt.weights.formats.torchfiles import as_state_dict
 

@@ -10,9 +10,10 @@ from typing import Any
 import torch
 from torch import nn
 
-from distckpt.state import internals
-from distckpt.state.lazy import LazyTensor
-from distckpt.state.modules import ModuleView
+from distckpt.state.models.modules import ModuleView
+from distckpt.tensors import internals
+from distckpt.tensors.lazy import LazyTensor
+from distckpt.values.generators import global_generators_kept
 from distckpt.weights.source import Weights, materialized
 
 
@@ -27,12 +28,6 @@ class HookEffects:
     unknown: tuple[str, ...] = ()  # the paths of modules whose code could do anything
 
 
-def awaits_buffer(view: ModuleView, name: str) -> bool:
-    """Whether `name` is a buffer that the model declares as None."""
-    path, dot, leaf = name.rpartition(".")
-    return path + dot in view.modules and internals.awaits_buffer(view.modules[path + dot], leaf)
-
-
 def dry_run_load_hooks(view: ModuleView, weights: Weights, doubtful: Collection[str]) -> HookEffects:
     """Run the user's loaders, and torch's where a name is `doubtful`, outermost first as a real load does."""
     is_overridden = not type(view.module).load_state_dict.__module__.startswith("torch.")
@@ -41,7 +36,7 @@ def dry_run_load_hooks(view: ModuleView, weights: Weights, doubtful: Collection[
     for path, module in view.modules.items():
         if internals.has_loader(module) and ((is_own := internals.loads_its_own_way(module)) or path in paths):
             try:
-                with warnings.catch_warnings(), torch.random.fork_rng(devices=[]):
+                with warnings.catch_warnings(), global_generators_kept():
                     warnings.simplefilter("ignore")
                     _run_hooks(module, path, dict(weights.metadata.get(path[:-1], {})), doubtful, result)
             except Exception as error:  # it needs real data, or cannot use this file: then it repairs nothing

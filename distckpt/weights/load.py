@@ -4,25 +4,36 @@ import logging
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 from distckpt.comm import Cluster, Group
-from distckpt.errors import CheckpointError, InvalidArgumentError
+from distckpt.errors import CheckpointError, InvalidArgumentError, StateMismatchError
+from distckpt.redaction import redact
+from distckpt.restore.load import StateLoader
+from distckpt.restore.rename import check_rename
 from distckpt.run.run import Location
 from distckpt.run.select import Step, check_step
-from distckpt.state import frozen
-from distckpt.storage import redact
+from distckpt.state.adapters.bind_module import bind_module
+from distckpt.state.models import frozen
+from distckpt.state.plan import LoadPlan
+from distckpt.state.targets import Targets
 from distckpt.weights import names
 from distckpt.weights.entries import Entry
-from distckpt.weights.importing.plan import ImportPlan
+from distckpt.weights.importing.checkpoint import ForeignCheckpoint
+from distckpt.weights.importing.encoder import FileEncoder
+from distckpt.weights.importing.manifest import FileManifest, PendingRead, run_reads
+from distckpt.weights.importing.modules import matched_fields
 from distckpt.weights.match import WeightMatch
 from distckpt.weights.report import LoadReport
-from distckpt.weights.request import Request, Transform
+from distckpt.weights.request import Transform, WeightRequest
 from distckpt.weights.runs import RunSource, use_checkpoint
 from distckpt.weights.share import open_everywhere
 from distckpt.weights.source import Source
+from distckpt.wording import abridged
 
 log = logging.getLogger("distckpt")
+_PATH = "model"  # in messages
 _TIMEOUT = 1800  # seconds, as torch's own; a store's client may download for long with no sign of progress
 
 
@@ -32,7 +43,7 @@ class _AskedStep:
 
 
 @dataclass(frozen=True)
-class _FrozenShares:
+class _BaseShares:
     shares: Any  # a list of frozen.Share
 
 
@@ -58,7 +69,7 @@ def load_weights(
     run, or "best". Every rank makes the call, unless `collective` is false.
     """
     patterns = [ignore] if isinstance(ignore, str) else list(ignore or ())
-    request = Request(model, entry, prefix, rename, transform, strict, patterns)
+    request = WeightRequest(model, entry, prefix, rename, transform, strict, patterns)
     with Cluster.join(None, _TIMEOUT) if collective else Cluster.alone() as cluster:
         group = cluster.caller
         group.begin("load_weights")
@@ -72,31 +83,35 @@ def load_weights(
                 report = use_checkpoint(group, opened, step, load.from_checkpoint)
         if group.rank == 0 or not report.is_complete:
             level = logging.INFO if report.is_complete else logging.WARNING
-            log.log(level, "Loaded weights from %s:\n%s", redact(source), report)
+            log.log(level, "Loaded weights from %s:\n%s", source, report)
     return report
 
 
 def import_state(
+    loader: StateLoader,
     state: Mapping[str, object],
     source: Location,
     *,
     skip: Collection[str],
     group: Group,
     rename: Mapping[str, str] | None = None,
-    before_change: Callable[[], object] = lambda: None,
 ) -> int:
-    """Collective. Load `state` from a checkpoint that something else wrote, and return the step that it names, or 0."""
+    """Collective. Have the loader of `state` load what something else wrote. Returns the step that it names, or 0."""
     opened = open_everywhere(source, group, whole_run=True)
     if not isinstance(opened, Source):
-        raise CheckpointError(f"{redact(source)} is a distckpt checkpoint. Give its folder's own path, on every rank.")
-    plan = group.run_on_all("plan", lambda: ImportPlan(state, opened, skip, rename or {}, group.rank, group.world))
-    before_change()
-    with _admitting_changes("The state", lambda: True):
-        group.run_on_all("change the state", plan.apply)
-    log.info("Took over step %d from %s", plan.step, opened.label)
-    if group.rank == 0 and plan.doubt:
-        log.warning("%s %s", opened.label, plan.doubt)
-    return plan.step
+        raise CheckpointError(f"{source} is a distckpt checkpoint. Give its folder's own path, on every rank.")
+
+    def look_into() -> ForeignCheckpoint:
+        check_rename(state, rename or {})
+        return ForeignCheckpoint(group, opened, rename or {})
+
+    checkpoint = group.run_on_all("look into the file", look_into)
+    with _admitting_changes("The state", lambda: loader.undefined):
+        loader.load(group, checkpoint, skip, resuming=False)
+    log.info("Took over step %d from %s", checkpoint.step, opened.label)
+    if group.rank == 0 and checkpoint.doubt:
+        log.warning("%s %s", opened.label, checkpoint.doubt)
+    return checkpoint.step
 
 
 class _WeightLoad:
@@ -105,7 +120,7 @@ class _WeightLoad:
     Its methods are collective. `from_checkpoint` is called again, with an older step, if one has lost bytes.
     """
 
-    def __init__(self, group: Group, request: Request, label: str) -> None:
+    def __init__(self, group: Group, request: WeightRequest, label: str) -> None:
         self._group, self._request, self._label = group, request, label
         self.has_begun = False  # to change the model
         self._overwritten: set[str] = set()  # by a step that then turned out to be damaged
@@ -114,30 +129,27 @@ class _WeightLoad:
         group, request = self._group, self._request
         match = group.run_on_all("match", lambda: request.match(*request.select(source), source))
         report = self._approve(match)
-        self._begin(match)
-        group.run_on_all("change the model", match.apply)
+        self._load(match, lambda reads: group.run_on_all("read tensors", partial(run_reads, reads)), {})
         return report
 
     def from_checkpoint(self, checkpoint: RunSource) -> LoadReport:
         group, request = self._group, self._request
         source = checkpoint.open(request.entry, self._label)
         view, weights = group.run_on_all("select", lambda: request.select(source))
-        checkpoint.prefetch(lambda: request.read_by_match(view, weights))
+        checkpoint.prefetch(
+            group.run_on_all("list what is matched by value", lambda: request.read_by_match(view, weights))
+        )
         match = group.run_on_all("match", lambda: request.match(view, weights, source))
         report = self._approve(match)
-        checkpoint.prefetch_indirect(match)
-        self._begin(match)
-        filled = set(checkpoint.fill_direct(match))
-        group.run_on_all("change the model", lambda: match.apply(filled))
+        checkpoint.prepare(weights, match)
+        self._load(match, checkpoint.read, checkpoint.constants(match))
         return report
 
     def _approve(self, match: WeightMatch) -> LoadReport:
         """The final report. A frozen parameter that has other values than when it was left out counts as missing."""
         keys = {name: name for name in match.frozen}
-        gathered = self._group.all_gather(
-            "fingerprints", lambda: [_FrozenShares(frozen.shares(None, match.view, keys))]
-        )
-        here = frozen.totals(frozen.Share(*share) for each in gathered.distinct(_FrozenShares) for share in each.shares)
+        gathered = self._group.all_gather("fingerprints", lambda: [_BaseShares(frozen.shares(None, match.view, keys))])
+        here = frozen.totals(frozen.Share(*share) for each in gathered.distinct(_BaseShares) for share in each.shares)
         different = [name for name, saved in match.frozen.items() if here[name] != saved]
         report = replace(match.report, missing=[*match.report.missing, *different])
 
@@ -149,17 +161,34 @@ class _WeightLoad:
         self._group.run_on_all("judge", judge)
         return report
 
+    def _load(self, match: WeightMatch, read: Callable[[list[PendingRead]], object], constants: dict[str, Any]) -> None:
+        """Hand the weights to the binder. `read` is collective."""
+        group, view, encoder = self._group, match.view, FileEncoder(self._label)
+        fields = group.run_on_all("make a tree", lambda: matched_fields(encoder, match, match.last_of_tied(), _PATH))
+        fields["constants"] = encoder.value(constants, f"{_PATH}/constants")
+        manifest = FileManifest.of({}, encoder.tensors(), 0, group.world)
+        plan = LoadPlan(Targets(manifest, None, None), resuming=False, entry=_PATH)
+
+        def bind() -> Callable[[], object]:
+            finish = bind_module(plan, view.module, view, fields, _PATH, {}, required=True)
+            if plan.problems:
+                raise StateMismatchError(f"{self._label} does not fit the model: {abridged(plan.problems)}")
+            return finish
+
+        self._begin(match)
+        finish = group.run_on_all("bind", bind)
+        read(manifest.reads(plan.targets))
+        group.run_on_all("change the model", finish)
+        for note in dict.fromkeys(plan.notes) if group.rank == 0 else ():
+            log.log(note.level, "%s", note.text)
+
     def _begin(self, match: WeightMatch) -> None:
         self.has_begun = True
         self._overwritten = set(match.used)
         self._group.run_on_all("untie", match.untie)
         if match.wrongly_tied:
-            log.warning(
-                "%s has values of its own for %s, so that is tied no longer, as in from_pretrained. "
-                "An optimizer that was built before lacks the new parameter.",
-                self._label,
-                ", ".join(match.wrongly_tied),
-            )
+            untied = ", ".join(match.wrongly_tied)
+            log.warning("%s has values of its own for %s, so that is tied no longer", self._label, untied)
 
 
 def _same_step(group: Group, step: object) -> Step:

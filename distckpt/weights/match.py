@@ -1,7 +1,7 @@
-"""Compare a set of weights with a module, changing nothing; then put them in, one tensor at a time."""
+"""Compare a set of weights with a module, changing nothing."""
 
 import glob
-from collections.abc import Collection, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -9,24 +9,23 @@ import torch
 from torch import nn
 
 from distckpt.errors import InvalidArgumentError, StateMismatchError
-from distckpt.state import meta_device
-from distckpt.state.lazy import LazyTensor
-from distckpt.state.modules import ModuleView
-from distckpt.state.subclasses import is_wrapper
-from distckpt.state.tensors import box_of, is_dtensor
+from distckpt.state.models import meta_device
+from distckpt.state.models.modules import ModuleView
 from distckpt.state.wrappers import Trainable
-from distckpt.weights import entries, names
-from distckpt.weights.formats.blobs import StoredTensor, parsing
-from distckpt.weights.hooks import awaits_buffer, dry_run_load_hooks, stays_unread
+from distckpt.tensors.lazy import LazyTensor
+from distckpt.tensors.sharding import is_dtensor
+from distckpt.tensors.subclasses import is_wrapper
+from distckpt.weights import entries, names, ties
+from distckpt.weights.formats.blobs import parsing
+from distckpt.weights.hooks import dry_run_load_hooks, stays_unread
 from distckpt.weights.importing.objects import rebuilt
-from distckpt.weights.libraries import peft, transformers
 from distckpt.weights.report import Extras, LoadReport
-from distckpt.weights.source import Source, Weights, materialized, refuse_opaque
+from distckpt.weights.source import Source, Weights, refuse_opaque
 
 
 @dataclass(frozen=True)
 class WeightMatch:
-    """How a set of weights fits a module. Nothing changes before `untie` and `apply`."""
+    """How a set of weights fits a module. Nothing changes before `untie`."""
 
     view: ModuleView
     weights: Weights  # under the model's names
@@ -38,33 +37,21 @@ class WeightMatch:
 
     def untie(self) -> None:
         for name in self.wrongly_tied:
-            transformers.untie(self.view, name)
+            ties.untie(self.view, name)
 
-    def apply(self, filled: Collection[str] = ()) -> None:
-        """Change the model. The live tensors of the names in `filled` have their values already."""
-        view, values, state = self.view, self.weights.state, {}
-        for name in self.used:
-            if name not in self.handed:
-                # It is then copied onto itself at no cost, and hooks and versions work as in any other load.
-                state[name] = view.state[name]
-                if name not in filled:
-                    fill(state[name], values[name])
-                continue
-            state[name] = placed(values[name], view.state.get(name))
-            if awaits_buffer(view, name):
-                path, dot, leaf = name.rpartition(".")
-                near = next(view.modules[path + dot].parameters(), next(iter(view.parameters.values()), state[name]))
-                state[name] = state[name].to(near.device, copy=True)
-                setattr(view.modules[path + dot], leaf, state[name])
-        view.load(state, self.weights.metadata)
+    def last_of_tied(self) -> dict[str, Any]:
+        """The value for each name in `used`. Names that stay tied all get that of the last, as in torch."""
+        places = {name: name if name in self.wrongly_tied else _memory(self.view, name) for name in self.used}
+        last = {places[name]: self.weights.state[name] for name in self.used if name not in self.handed}
+        return {name: self.weights.state[name] if name in self.handed else last[places[name]] for name in self.used}
 
 
 def match_weights(view: ModuleView, weights: Weights, source: Source, ignore: Sequence[str] = ()) -> WeightMatch:
     """Names that fit the `ignore` patterns may be missing or extra."""
     weights = weights.moved(names.aligned(weights.names, view.state))
-    weights = transformers.convert(view, peft.convert(view, weights))
+    weights = _translated(view, weights)
     weights = _with_subclasses(view, weights, source.label)
-    wanted = view.state | {name: None for name in weights.state if awaits_buffer(view, name)}
+    wanted = view.state | {name: None for name in weights.state if view.awaits_buffer(name)}
     wanted |= {name: None for name in view.scales if view.sizes_itself(name)}  # so that any length fits
     differing = (weights.state.keys() ^ wanted.keys()) | _mismatched(weights.state, wanted).keys()
     hooks = dry_run_load_hooks(view, weights, differing)
@@ -104,8 +91,19 @@ def match_weights(view: ModuleView, weights: Weights, source: Source, ignore: Se
         or view.sizes_itself(name)
         or not _is_like(weights.state[name], view.state.get(name))
     ]
-    wrongly_tied = transformers.to_untie(view, {name: weights.state[name] for name in used})
+    wrongly_tied = ties.to_untie(view, {name: weights.state[name] for name in used})
     return WeightMatch(view, weights, report, used, frozenset(handed), frozen, wrongly_tied)
+
+
+def _translated(view: ModuleView, weights: Weights) -> Weights:
+    """As the model's own libraries would read them."""
+    for library in view.libraries:
+        translation = library.translate(view, {name: weights.state.get(name) for name in weights.names})
+        weights = weights.moved(translation.origins)
+        weights = replace(
+            weights, state=weights.state | translation.made, excused=weights.excused | translation.excused
+        )
+    return weights
 
 
 def _with_subclasses(view: ModuleView, weights: Weights, label: str) -> Weights:
@@ -125,7 +123,7 @@ def _with_subclasses(view: ModuleView, weights: Weights, label: str) -> Weights:
 def read_while_matching(view: ModuleView, weights: Weights) -> list[Any]:
     """The values of which `match_weights` needs more than the shape, for a reader that must fetch them beforehand."""
     values = [value for value in weights.state.values() if not stays_unread(value)]
-    return [*values, *transformers.tied_pairs(view, weights.state).values()]
+    return [*values, *ties.tied_pairs(view, weights.state).values()]
 
 
 def untrained(module: object, view: ModuleView) -> list[str]:
@@ -178,23 +176,3 @@ def _memory(view: ModuleView, name: str) -> object:
     if type(live) is torch.Tensor and live.layout is torch.strided and live.data_ptr():
         return live.data_ptr(), live.shape, live.stride()
     return name
-
-
-def fill(live: torch.Tensor, value: LazyTensor) -> None:
-    """Put this rank's part of `value` into a live tensor of its shape."""
-    local, box = box_of(live)
-    if local.numel() and isinstance(value, StoredTensor):
-        value.window(box.offsets, box.sizes).read_into(local.detach())
-    elif local.numel():
-        local.detach().copy_(value.read()[box.slices()])
-
-
-def placed(value: Any, live: Any) -> Any:
-    """`value` in memory, and sharded if `live` is."""
-    return like(live, value) if is_dtensor(live) and _is_like(value, live) else materialized(value)
-
-
-def like(live: torch.Tensor, value: LazyTensor) -> torch.Tensor:
-    """A new tensor with the dtype and the contents of `value`, and the device, strides and sharding of `live`."""
-    fill(tensor := torch.empty_like(live, dtype=value.dtype, requires_grad=False), value)
-    return tensor

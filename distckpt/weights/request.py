@@ -1,5 +1,6 @@
 """The arguments of `load_weights`: which weights they select and under which names, and whether the result will do."""
 
+import logging
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
@@ -9,22 +10,25 @@ import torch
 from torch import nn
 
 from distckpt.errors import InvalidArgumentError, StateMismatchError
-from distckpt.state.modules import ModuleView
-from distckpt.state.subclasses import is_wrapper
+from distckpt.libraries.descriptions import read_description
+from distckpt.state.models.modules import ModuleView
 from distckpt.state.wrappers import Trainable, unwrap
+from distckpt.tensors.lazy import ComputedTensor
+from distckpt.tensors.subclasses import is_wrapper
 from distckpt.weights import names
 from distckpt.weights.entries import Entry
-from distckpt.weights.formats.blobs import ComputedTensor
-from distckpt.weights.libraries import peft, transformers
+from distckpt.weights.formats.blobs import parsing
 from distckpt.weights.match import WeightMatch, match_weights, read_while_matching, untrained
 from distckpt.weights.report import LoadReport
 from distckpt.weights.source import Source, Weights, materialized
+
+log = logging.getLogger("distckpt")
 
 Transform = Callable[[dict[str, Any]], Mapping[str, Any]]
 
 
 @dataclass(frozen=True)
-class Request:
+class WeightRequest:
     """One call of `load_weights`. Its methods are the stages of a load, in order, and none changes the model."""
 
     model: object
@@ -59,8 +63,14 @@ class Request:
         """Raise if the load is not to go ahead."""
         if not report.loaded:
             raise StateMismatchError(f"Nothing in {label} fits the model. {_advice(match)}")
-        # `from_pretrained` takes an encoder out of a checkpoint that has the heads of other tasks too.
-        unexpected = [name for name in report.unexpected if not transformers.is_other_head(match.view, name)]
+        view = match.view
+        unexpected = [
+            name for name in report.unexpected if not any(library.is_spare(view, name) for library in view.libraries)
+        ]
+        if conflicts := _conflicts(match):
+            if self.strict:
+                raise StateMismatchError(f"{label} does not fit the model, which is unchanged. {' '.join(conflicts)}")
+            log.warning("%s: %s", label, " ".join(conflicts))
         if self.strict and (report.missing or report.mismatched or unexpected):
             cause = _cause_of_missing(match, report)
             raise StateMismatchError(
@@ -112,6 +122,15 @@ def _lazy(value: Any) -> Any:
     return ComputedTensor.of(value.detach()) if isinstance(value, torch.Tensor) else value
 
 
+def _conflicts(match: WeightMatch) -> list[str]:
+    view, weights = match.view, match.weights
+    if not view.libraries:
+        return []
+    with parsing("the description of the model"):
+        _, description = read_description(weights.metadata.get("", {})) or (None, None)
+    return [text for library in view.libraries for text in library.conflicts(view, description, weights.configs)]
+
+
 def _cause_of_missing(match: WeightMatch, report: LoadReport) -> str:
     if match.frozen.keys() & set(report.missing):
         return "\nFrozen parameters were not saved, and have other values here. Load the same base model first."
@@ -125,6 +144,7 @@ def _advice(match: WeightMatch) -> str:
     """For a file of which nothing fits."""
     if match.report.mismatched:
         return f"\n{match.report}"
-    if peft.needs_adapter(match.view, match.weights):
-        return "It is a PEFT adapter: add one to the model first, with get_peft_model and the folder's adapter_config."
+    for library in match.view.libraries:
+        if advice := library.advice(match.view, match.weights.names):
+            return advice
     return names.advice(match.weights.state, match.view.state)

@@ -4,32 +4,29 @@ So a rank gets only the blocks that it needs, from whichever rank has them, and 
 """
 
 from collections.abc import Callable, Iterable, Mapping
-from dataclasses import dataclass
 from functools import partial
-from math import prod
 from typing import Any, TypeVar
 
 import torch
 
-from distckpt.comm import Cluster, Group
+from distckpt.comm import Group
 from distckpt.errors import CheckpointNotFoundError
-from distckpt.format.manifest import ITEM_SIZES, Manifest
-from distckpt.format.trees import Node, nodes_in, tag_of
-from distckpt.restore.fill import fill
-from distckpt.restore.load import read_value
-from distckpt.restore.read import Shards
+from distckpt.format.manifest import Commit
+from distckpt.format.nodes import ModuleFields, Node, module_fields, tag_of
+from distckpt.restore.lazy import LazyReader, LoneReader, SavedTensor
+from distckpt.restore.trees import own_rank
 from distckpt.run.run import Run, is_checkpoint
-from distckpt.run.select import Step, find
-from distckpt.state.decode import decode
-from distckpt.state.generators import RNG
-from distckpt.state.lazy import LazyTensor
-from distckpt.state.targets import Targets
-from distckpt.state.tensors import DTYPE_NAMES, DTYPES, is_dtensor
-from distckpt.storage import Storage, open_storage, redact
+from distckpt.run.select import Step, find, open_stored
+from distckpt.run.stored import StoredCheckpoint
+from distckpt.state.plan import is_dense_tensor
+from distckpt.storage import Storage, open_storage
+from distckpt.values.generators import RNG
+from distckpt.values.nodes import children_of
 from distckpt.weights.entries import MODEL_KEYS, Entry
 from distckpt.weights.fetch.schemes import is_local
+from distckpt.weights.importing.manifest import PendingRead, run_reads
 from distckpt.weights.match import WeightMatch
-from distckpt.weights.source import Deferred, Source, lazy_tensors_in
+from distckpt.weights.source import Deferred, Source, Weights, lazy_tensors_in, materialized
 
 T = TypeVar("T")
 _SMALL_ENTRY = 1 << 20  # bytes up to which an entry beside the weights is read at once, for the report's extras
@@ -40,9 +37,9 @@ def use_checkpoint(group: Group, location: str, step: Step, use: Callable[["RunS
     """Collective. Call `use` on the checkpoint of a run, and on an older one if it turns out to have lost bytes."""
     storage = group.run_on_all("open the run", partial(_storage_of, location, group.world))
     run = Run.discover(group, storage)
-    found = find(run, step, None, lambda stored: [use(RunSource(Shards(stored), location))])
+    found = find(run, step, None, lambda stored: [use(RunSource(stored, location))])
     if not found.result:
-        raise CheckpointNotFoundError(f"{redact(location)} holds no committed checkpoint.")
+        raise CheckpointNotFoundError(f"{location} holds no committed checkpoint.")
     return found.result[0]
 
 
@@ -55,132 +52,87 @@ def _storage_of(location: str, world: int) -> Storage:
 class RunSource:
     """One checkpoint while the ranks load from it. Its methods are collective, and are for the caller's thread."""
 
-    def __init__(self, shards: Shards, location: str) -> None:
-        self._shards = shards
-        self._manifest = shards.manifest
-        self._later = _LaterReader(location, shards.manifest.commit.step, shards.manifest.commit.id)
-        self._tensors: dict[str, _RunTensor] = {}
+    def __init__(self, stored: StoredCheckpoint, location: str) -> None:
+        self._group, rank = stored.run.group, _saved_rank(stored)
+        self._reader = LazyReader(stored, rank, partial(_reopen, location, stored.commit, rank))
 
     def open(self, entry: Entry, label: str) -> Source:
         """Entries that neither hold the weights nor are small are left unread until someone asks for them."""
-        trees = self._manifest.entries
+        reader = self._reader
+        trees = reader.trees(reader.manifest.entries)
         likely = _entries_with_weights(trees, entry)
-        small = [name for name, tree in trees.items() if name not in likely and self._is_small(name, tree)]
-        self.prefetch(lambda: [self._tensor(node) for name in small for node in _tensor_nodes(trees[name])])
-        # Decoding an array or the like reads it. All ranks decode the same trees, so they make the same reads.
-        decoded = {name: decode(trees[name], self._read, self._tensor) for name in (*likely, *small)}
-        tree = {name: decoded.get(name, Deferred(partial(self._later.read, node))) for name, node in trees.items()}
-        return Source(label, "distckpt", tree, frozen=self._manifest.frozen)
+        others = [name for name, tree in trees.items() if name not in likely and _may_hold_weights(name, tree)]
+        small = [name for name in others if reader.nbytes(trees[name]) <= _SMALL_ENTRY]
+        decoded = reader.lazy({name: trees[name] for name in (*likely, *small)})
+        self.prefetch(decoded[name] for name in small)
+        later = {name: Deferred(partial(_read_alone, reader.alone, node)) for name, node in trees.items()}
+        return Source(label, "distckpt", later | decoded, frozen=reader.manifest.frozen)
 
-    def prefetch(self, values: Callable[[], Iterable[Any]]) -> None:
-        """Read all tensors in these values, in one pass, so that their own `read` involves no other rank."""
-        targets = Targets(self._manifest, None, None)
+    def lazy(self, trees: Mapping[str, Node]) -> dict[str, Any]:
+        return self._reader.lazy(trees)
 
-        def allocate() -> dict[_RunTensor, Callable[[], torch.Tensor]]:
-            found = [tensor for tensor in lazy_tensors_in(list(values())) if isinstance(tensor, _RunTensor)]
-            return {tensor: targets.value(tensor.node) for tensor in found if tensor.value is None}
+    def prefetch(self, values: Iterable[Any]) -> None:
+        """Read all tensors in these values, so that their own `read` involves no other rank."""
+        self._reader.prefetch(lazy_tensors_in(list(values)))
 
-        results = self._shards.group.run_on_all("allocate", allocate)
-        fill(self._shards, targets)
-        for tensor, result in results.items():
-            tensor.value = result()
+    def prepare(self, selected: Weights, match: WeightMatch) -> None:
+        """Raise if any weight is another rank's own, and read those that a library is going to convert."""
+        used = set(lazy_tensors_in([match.weights.state[name] for name in match.used]))
+        # What a converted tensor is made from is not known, so that takes all the others.
+        is_converted = not all(isinstance(tensor, SavedTensor) for tensor in used)
+        inputs = set(lazy_tensors_in(selected.state)) - used if is_converted else set()
+        self._group.run_on_all("check the weights", partial(self._reader.check_shared, used | inputs))
+        self.prefetch(inputs)
 
-    def prefetch_indirect(self, match: WeightMatch) -> None:
-        """Read what cannot go straight into the model's tensors."""
+    def constants(self, match: WeightMatch) -> dict[str, Any]:
+        """What the checkpoint knows of the non-persistent buffers of the module that the weights are from."""
+        used = lazy_tensors_in([match.weights.state[name] for name in match.used])
+        first = next((tensor.node for tensor in used if isinstance(tensor, SavedTensor)), None)
+        modules = [fields for tree in self._reader.manifest.entries.values() for fields in _modules_in(tree)]
+        owner = next((fields for fields in modules if first in fields["state"].values()), None)
+        summaries: dict[str, Any] = self._reader.read(owner.get("constants", {}) if owner else {})
+        return summaries
 
-        def values() -> list[Any]:
-            direct = _direct(match)
-            used = [match.weights.state[name] for name in match.used if name not in direct]
-            # What a converted tensor is made from is not known, so that takes all the others.
-            if any(not isinstance(tensor, _RunTensor) for tensor in lazy_tensors_in(used)):
-                return list(set(self._tensors.values()).difference(direct.values()))
-            return used
-
-        self.prefetch(values)
-
-    def fill_direct(self, match: WeightMatch) -> list[str]:
-        """Read into the model's own tensors, on each rank only its part of them. Returns their names."""
-        targets = Targets(self._manifest, None, None)
-
-        def aim() -> list[str]:
-            direct = _direct(match)
-            for name, tensor in reversed(direct.items()):  # of tied names the last counts
-                live, stored = match.view.state[name], tensor.node[1]
-                if targets.claim(live, stored, views=True) == stored:
-                    targets.into(stored, live)
-            return list(direct)
-
-        names = self._shards.group.run_on_all("choose targets", aim)
-        fill(self._shards, targets)
-        return names
-
-    def read_whole(self, tree: Node) -> Any:
-        """A tree as plain values and tensors. Values of registered types stay in their encoded form."""
-        self.prefetch(lambda: map(self._tensor, _tensor_nodes(tree)))
-        return decode(tree, self._read, self._read)
-
-    @property
-    def id(self) -> str:
-        return self._manifest.commit.id
-
-    def _tensor(self, node: Node) -> "_RunTensor":
-        if node[1] not in self._tensors:
-            self._tensors[node[1]] = _RunTensor(self._manifest, node, self._later)
-        return self._tensors[node[1]]
-
-    def _read(self, node: Node) -> torch.Tensor:
-        value = self._tensor(node).value
-        tensor: torch.Tensor = read_value(self._shards, node, None) if value is None else value
-        return tensor
-
-    def _is_small(self, name: str, tree: Node) -> bool:
-        records = [self._manifest.tensors[self._manifest.find(node[1], None)[0]] for node in _tensor_nodes(tree)]
-        nbytes = sum(prod(record.shape) * ITEM_SIZES[record.dtype] for record in records)
-        return nbytes <= _SMALL_ENTRY and _may_hold_weights(name, tree)
+    def read(self, reads: list[PendingRead]) -> None:
+        """Each rank gets only its part of a tensor, and where it can, straight into the target."""
+        direct, others = [], []
+        for read in reads:
+            if isinstance(read.tensor, SavedTensor) and read.tensor.value is None and is_dense_tensor(read.target):
+                direct.append((read.tensor, read.box, read.target))
+            else:
+                others.append(read)
+        self.prefetch(read.tensor for read in others)
+        self._reader.read_parts(direct)
+        self._group.run_on_all("copy tensors", partial(run_reads, others))
 
 
-@dataclass(frozen=True)
-class _LaterReader:
-    """Reads from a checkpoint after the load, in this process alone, which must then be able to see its files."""
-
-    location: str
-    step: int
-    id: str
-
-    def read(self, tree: Node) -> Any:
-        def use(checkpoint: RunSource) -> Any:
-            if checkpoint.id != self.id:
-                raise CheckpointNotFoundError(f"Step {self.step} of {redact(self.location)} has been saved anew.")
-            return checkpoint.read_whole(tree)
-
-        with Cluster.alone() as cluster:
-            return use_checkpoint(cluster.caller, self.location, self.step, use)
+def _modules_in(tree: Node) -> list[ModuleFields]:
+    if fields := module_fields(tree):
+        return [fields]
+    return [fields for child in children_of(tree).values() for fields in _modules_in(child)]
 
 
-class _RunTensor(LazyTensor):
-    """A tensor of a run. Unless the ranks have prefetched it together, `read` goes to the files alone."""
-
-    def __init__(self, manifest: Manifest, node: Node, later: _LaterReader) -> None:
-        record = manifest.tensors[manifest.find(node[1], None)[0]]
-        self.shape, self.dtype = record.shape, DTYPES[record.dtype]
-        self.node = node
-        self.value: torch.Tensor | None = None  # once it has been prefetched
-        self._later = later
-
-    def read(self) -> torch.Tensor:
-        tensor: torch.Tensor = self._later.read(self.node) if self.value is None else self.value
-        return tensor
+def _saved_rank(stored: StoredCheckpoint) -> int | None:
+    """Whose values this process takes. A rank that loads by itself is still that rank of its job."""
+    group, distributed = stored.run.group, torch.distributed
+    if group.world == 1 and distributed.is_available() and distributed.is_initialized():
+        return distributed.get_rank() if distributed.get_world_size() == stored.commit.world_size else None
+    return own_rank(stored.manifest, group)
 
 
-def _direct(match: WeightMatch) -> dict[str, _RunTensor]:
-    """The names whose bytes can go from the files into the model."""
-    direct = {}
-    for name in match.used:
-        tensor, live = match.weights.state[name], match.view.state.get(name)
-        is_plain = (type(live) is torch.Tensor or is_dtensor(live)) and getattr(live, "dtype", None) in DTYPE_NAMES
-        if is_plain and name not in match.handed and isinstance(tensor, _RunTensor) and tensor.value is None:
-            direct[name] = tensor
-    return direct
+def _reopen(location: str, commit: Commit, rank: int | None) -> LazyReader:
+    """For reads after the load, in this process alone, which must then be able to see the files."""
+    stored = open_stored(Run.open(location), commit.step)
+    if stored.commit.id != commit.id:
+        raise CheckpointNotFoundError(f"Step {commit.step} of {location} has been saved anew.")
+    return LoneReader(stored, rank)
+
+
+def _read_alone(alone: Callable[[], LazyReader], tree: Node) -> Any:
+    reader = alone()
+    value = reader.lazy({"": tree})[""]
+    reader.prefetch(lazy_tensors_in(value))
+    return materialized(value)
 
 
 def _entries_with_weights(trees: Mapping[str, Node], entry: Entry) -> list[str]:
@@ -195,7 +147,3 @@ def _entries_with_weights(trees: Mapping[str, Node], entry: Entry) -> list[str]:
 
 def _may_hold_weights(name: str, tree: Node) -> bool:
     return name != RNG and tag_of(tree) != "optimizer"
-
-
-def _tensor_nodes(tree: Node) -> list[Node]:
-    return [node for node in nodes_in(tree) if node[0] == "tensor"]

@@ -22,7 +22,6 @@ from distckpt.comm.ranks import lowest
 from distckpt.errors import CheckpointError, CheckpointNotFoundError, CorruptCheckpointError
 from distckpt.run.run import Location, Run
 from distckpt.run.select import Step
-from distckpt.storage import redact
 from distckpt.weights.fetch.downloads import reporting_to
 from distckpt.weights.fetch.schemes import is_local, locate
 from distckpt.weights.formats import training
@@ -39,7 +38,7 @@ class _Asked:
 
 
 @dataclass(frozen=True)
-class _View:
+class _SourceView:
     """What one rank finds at its source: files, of which it may lack some, or a distckpt run, or a problem."""
 
     files: dict[str, str] = field(default_factory=dict)  # name -> path
@@ -49,7 +48,7 @@ class _View:
 
 
 @dataclass(frozen=True)
-class _Sample:
+class _FileSample:
     """A file that a rank has."""
 
     name: str
@@ -68,7 +67,7 @@ class _Received:
     paths: dict[str, str]  # by name
 
 
-class _Scratch:
+class _TemporaryFolder:
     """A temporary folder, which lasts as long as something may still read from it."""
 
     @cached_property
@@ -94,13 +93,13 @@ def open_everywhere(
     sources = [message.source for message in asked.values()]
     fetcher = sources.index(str(source))
 
-    def look() -> list[_View]:
+    def look() -> list[_SourceView]:
         if not is_local(source) and group.rank != fetcher:
-            return [_View()]
+            return [_SourceView()]
         with reporting_to(group.report_progress):
             return [_look(source, checksum, whole_run, with_commits=len(set(sources)) > 1)]
 
-    views = group.all_gather("find the checkpoint", look).by_rank(_View)
+    views = group.all_gather("find the checkpoint", look).by_rank(_SourceView)
     main, own = _main_view(views, sources), views[group.rank]
     if main.run is not None:
         return own.run or (os.fspath(source) if is_local(source) else views[fetcher].run or main.run)
@@ -113,7 +112,7 @@ def open_everywhere(
         paths = own.files.get(name), views[fetcher].files.get(name), beside
         if path := next((path for path in paths if path and os.access(path, os.R_OK) and os.path.isfile(path)), None):
             files[name] = Path(path).absolute()
-    scratch = _Scratch()
+    scratch = _TemporaryFolder()
     if group.world > 1:
         _complete(files, list(main.files), scratch, group)
 
@@ -124,19 +123,19 @@ def open_everywhere(
     return group.run_on_all("open the files", open_here)
 
 
-def _look(source: Location, checksum: str | None, whole_run: bool, *, with_commits: bool) -> _View:
+def _look(source: Location, checksum: str | None, whole_run: bool, *, with_commits: bool) -> _SourceView:
     try:
         found = locate(source, checksum, whole_run=whole_run)
     except CheckpointNotFoundError as error:
-        return _View(problem=str(error))
+        return _SourceView(problem=str(error))
     if not isinstance(found, str):
-        return _View(files={name: str(path) for name, path in found.items()})
+        return _SourceView(files={name: str(path) for name, path in found.items()})
     if checksum:
-        raise CheckpointError(f"`checksum` is that of one file, and {redact(source)} is a checkpoint of several.")
-    return _View(run=found, commits=list(Run.open(found).survey().folders) if with_commits else [])
+        raise CheckpointError(f"`checksum` is that of one file, and {source} is a checkpoint of several.")
+    return _SourceView(run=found, commits=list(Run.open(found).survey().folders) if with_commits else [])
 
 
-def _main_view(views: Mapping[int, _View], sources: list[str]) -> _View:
+def _main_view(views: Mapping[int, _SourceView], sources: list[str]) -> _SourceView:
     """The lowest holder's, as the others may be behind on which checkpoint of a folder is the latest."""
     holders = [rank for rank, view in views.items() if view.files or view.run]
     if not holders:
@@ -147,12 +146,12 @@ def _main_view(views: Mapping[int, _View], sources: list[str]) -> _View:
         view = views[rank]
         is_other_run = view.commits and main.commits and set(view.commits).isdisjoint(main.commits)
         if sources[rank] != sources[first] and (is_other_run or list(view.files) != list(main.files)):
-            named = f"{redact(sources[first])} on rank {first} and {redact(sources[rank])} on rank {rank}"
+            named = f"{sources[first]} on rank {first} and {sources[rank]} on rank {rank}"
             raise CheckpointError(f"{named} are different checkpoints. {_ADVICE}")
     return main
 
 
-def _complete(files: Files, names: list[str], scratch: _Scratch, group: Group) -> None:
+def _complete(files: Files, names: list[str], scratch: _TemporaryFolder, group: Group) -> None:
     """Collective. Add to `files` what this rank lacks. One rank of each host receives, and the others link to that."""
     senders = _senders(files, names, group)
     host = host_id()
@@ -188,7 +187,7 @@ def _senders(files: Files, names: list[str], group: Group) -> dict[str, tuple[in
     """Collective. For each file its lowest holder and its size, once all holders are known to have the same."""
     gathered = group.all_gather("sample files", lambda: [_sample(name, files[name]) for name in names if name in files])
     senders: dict[str, tuple[int, int]] = {}
-    for sample, ranks in gathered.with_ranks(_Sample):
+    for sample, ranks in gathered.with_ranks(_FileSample):
         if sample.name in senders:
             label, first = "The file" if sample.name == SINGLE else sample.name, senders[sample.name][0]
             raise CheckpointError(f"{label} differs between rank {first} and rank {lowest(ranks)}. {_ADVICE}")
@@ -199,7 +198,7 @@ def _senders(files: Files, names: list[str], group: Group) -> dict[str, tuple[in
 
 
 def _pass_on(
-    files: Files, name: str, size: int, scratch: _Scratch, group: Group, root: int, ranks: list[int]
+    files: Files, name: str, size: int, scratch: _TemporaryFolder, group: Group, root: int, ranks: list[int]
 ) -> list[Exception]:
     """A rank whose disk fails still takes part to the end, so that the others are not left waiting."""
     errors: list[Exception] = []
@@ -224,11 +223,11 @@ def _pass_on(
     return errors
 
 
-def _sample(name: str, path: Path) -> _Sample:
+def _sample(name: str, path: Path) -> _FileSample:
     """Tells one checkpoint from another without reading all of it. Finding damage is the checksums' job."""
     blob, digest = Blob.of_file(path), xxhash.xxh3_64()
     for offset in range(0, blob.size, max(blob.size // 16, 1 << 14)):
         digest.update(blob.part(offset, blob.size - offset).read(1 << 14))
     tail = min(blob.size, 1 << 20)  # where a zip file has the checksum of each tensor
     digest.update(blob.part(blob.size - tail, tail).read())
-    return _Sample(name, blob.size, digest.hexdigest())
+    return _FileSample(name, blob.size, digest.hexdigest())

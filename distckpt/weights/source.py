@@ -8,17 +8,17 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from distckpt.errors import CheckpointError
-from distckpt.restore.checkpoint import open_checkpoint
+from distckpt.redaction import redact
+from distckpt.restore.checkpoint import Checkpoint, open_checkpoint
 from distckpt.run.run import Location
 from distckpt.run.select import Step
-from distckpt.state.lazy import LazyTensor
-from distckpt.storage import redact
+from distckpt.tensors.lazy import LazyTensor
 from distckpt.weights import entries, names
 from distckpt.weights.fetch.checksums import Checksum
 from distckpt.weights.fetch.schemes import Found, locate
 from distckpt.weights.formats import training
 from distckpt.weights.formats.blobs import parsing
-from distckpt.weights.formats.files import SINGLE, read_files
+from distckpt.weights.formats.files import SINGLE, read_files, split_configs
 from distckpt.weights.formats.opaque import DICTS, Opaque, RecordedDict
 from distckpt.weights.names import Origins
 
@@ -40,6 +40,7 @@ class Weights:
     optional: tuple[str, ...] = ()  # patterns of the names that this kind of file lacks, or has to spare
     excused: frozenset[str] = frozenset()  # names that may be missing or extra by the rules of the model's library
     frozen: dict[str, str] = field(default_factory=dict)  # the fingerprints of what a `Trainable` left out
+    configs: Mapping[str, Any] = field(default_factory=dict)  # the JSON files beside it, by name
 
     @property
     def names(self) -> Collection[str]:
@@ -75,10 +76,16 @@ class Source:
     tree: Any = field(repr=False)  # tensors are LazyTensors, and objects that were passed over are Opaque
     keep: object = field(default=None, repr=False)  # files that came from other ranks last as long as this
     frozen: Mapping[str, str] = field(default_factory=dict, repr=False)  # fingerprints, by paths like "model/fc.bias"
+    configs: Mapping[str, Any] = field(default_factory=dict, repr=False)  # the JSON files beside the weights, by name
+
+    @staticmethod
+    def of_checkpoint(checkpoint: Checkpoint, label: str) -> "Source":
+        tree = {entry: checkpoint.lazy(entry) for entry in checkpoint.entries}
+        return Source(label, "distckpt", tree, frozen=checkpoint.manifest.frozen)
 
     def weights(self, entry: entries.Entry = None) -> Weights:
         """Under the file's own names, less what its kind of file is known to carry in vain."""
-        return (self._with_chunks_merged(entry) if self.format == "distckpt" else self)._weights(entry)
+        return (self._with_chunks_merged(entry) if self.format == "distckpt" else self).weights_in(entry)
 
     def _with_chunks_merged(self, entry: entries.Entry) -> "Source":
         """An entry that lists the chunks of a pipeline's model, which have no name in common, is one state dict.
@@ -96,7 +103,7 @@ class Source:
                 frozen = {in_chunk.sub("", path): mark for path, mark in frozen.items()}
         return replace(self, tree=tree, frozen=frozen)
 
-    def _weights(self, entry: entries.Entry) -> Weights:
+    def weights_in(self, entry: entries.Entry) -> Weights:
         with parsing(self.label):
             keys = entries.choose(self.tree, entry, self.label)
             weights = Weights.of(entries.descend(self.tree, keys))
@@ -119,7 +126,7 @@ class Source:
         }
         inside = "".join(f"{key}/" for key in keys)
         frozen = {path.removeprefix(inside): mark for path, mark in self.frozen.items() if path.startswith(inside)}
-        return Weights(state, weights.metadata, extras | weights.extras, optional, frozen=frozen)
+        return Weights(state, weights.metadata, extras | weights.extras, optional, frozen=frozen, configs=self.configs)
 
     def state_dict(self, entry: entries.Entry = None) -> dict[str, LazyTensor]:
         """The tensors of one set of weights, under names free of wrappers."""
@@ -129,18 +136,21 @@ class Source:
         return {new: tensors[old] for new, old in names.unwrapped(tensors).items()}
 
 
-def open_source(source: Location, *, step: Step = None, checksum: str | None = None) -> Source:
-    """Open a checkpoint of any known format in this process. Tensors stay in their files until they are read."""
-    return open_found(locate(source, checksum), source, step, checksum)
+def open_source(source: Location, *, step: Step = None, checksum: str | None = None, rank: int | None = None) -> Source:
+    """Open a checkpoint of any known format in this process. Tensors stay in their files until they are read.
+
+    `rank` is whose values to take from a distckpt run, as in `open_checkpoint`. Other formats have one set of values.
+    """
+    return open_found(locate(source, checksum), source, step, checksum, rank)
 
 
-def open_found(found: Found, source: Location, step: Step, checksum: str | None) -> Source:
+def open_found(found: Found, source: Location, step: Step, checksum: str | None, rank: int | None = None) -> Source:
     label = redact(source)
+    found, configs = (found, {}) if isinstance(found, str) else split_configs(found)
     if checksum and (isinstance(found, str) or len(found) > 1):
         raise CheckpointError(f"`checksum` is that of one file, and {label} is a checkpoint of several.")
     if isinstance(found, str):
-        checkpoint = open_checkpoint(found, step)
-        return Source(label, "distckpt", {entry: checkpoint.lazy(entry) for entry in checkpoint.entries})
+        return Source.of_checkpoint(open_checkpoint(found, step, rank=rank), label)
     if step is not None:
         raise CheckpointError(f"`step` chooses among the checkpoints of a distckpt run, and {label} is not one.")
     if SINGLE not in found and training.is_training_folder(found.__contains__):
@@ -149,7 +159,7 @@ def open_found(found: Found, source: Location, step: Step, checksum: str | None)
     if expected := Checksum.expected(checksum, main.name):
         with parsing(label):
             expected.verify(main, label)
-    return Source(label, *read_files(found))
+    return Source(label, *read_files(found), configs=configs)
 
 
 def materialized(value: Any, done: dict[int, Any] | None = None) -> Any:

@@ -1,9 +1,5 @@
 """The kinds of thing that a state can hold. A new kind is one `Adapter`, listed here."""
 
-from typing import Any
-
-import torch
-
 from distckpt.state.adapters.arrays import ArrayAdapter, GeneratorAdapter, TensorAdapter
 from distckpt.state.adapters.base import Adapter
 from distckpt.state.adapters.containers import DictAdapter, ListAdapter, PerRankAdapter, ValueAdapter
@@ -11,10 +7,10 @@ from distckpt.state.adapters.modules import ModuleAdapter
 from distckpt.state.adapters.objects import ObjectAdapter
 from distckpt.state.adapters.optimizers import OptimizerAdapter
 from distckpt.state.adapters.stateful import StatefulAdapter
-from distckpt.state.wrappers import unwrap
+from distckpt.state.kinds import set_adapters
 
 # The first that matches an object has it.
-_IN_ORDER: list[Adapter] = [
+ADAPTERS: list[Adapter] = [
     PerRankAdapter(),
     ModuleAdapter(),
     OptimizerAdapter(),
@@ -27,17 +23,4 @@ _IN_ORDER: list[Adapter] = [
     ObjectAdapter(),
     ValueAdapter(),
 ]
-ADAPTERS = {adapter.kind: adapter for adapter in _IN_ORDER}
-
-# A large state is nearly all of these types, which need no search.
-_COMMON: dict[type, str] = {dict: "dict", list: "list", torch.Tensor: "tensor"}
-_COMMON |= dict.fromkeys((int, float, str, bool, type(None), tuple), "value")
-
-
-def classify(obj: Any) -> tuple[str, Any]:
-    """The kind of `obj`, and what its adapter works on: the object inside any wrappers."""
-    if kind := _COMMON.get(type(obj)):
-        return kind, obj
-    obj = unwrap(obj, modules=False)
-    adapter = next(adapter for adapter in _IN_ORDER if adapter.matches(obj))
-    return adapter.kind, adapter.subject(obj)
+set_adapters(ADAPTERS)

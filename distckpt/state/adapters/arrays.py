@@ -1,23 +1,19 @@
 """Tensors, NumPy arrays and random number generators."""
 
-from __future__ import annotations
-
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 import torch
 
-from distckpt.format.trees import Node, tag_of
-from distckpt.state.adapters.base import Adapter, nothing
-from distckpt.state.decode import decode
-from distckpt.state.encode import array_bytes
-from distckpt.state.generators import RNG, Generator, as_generator
-from distckpt.state.plan import Finish
-from distckpt.state.subclasses import is_wrapper
-
-if TYPE_CHECKING:
-    from distckpt.state.binding import Binding
-    from distckpt.state.capture import Walk
+from distckpt.format.nodes import ArrayNode, GeneratorNode, Node, integers_of, tag_of, tensor_name
+from distckpt.state.adapters.base import Adapter
+from distckpt.state.binding import Binding
+from distckpt.state.plan import Finish, nothing
+from distckpt.state.walk import Walk
+from distckpt.tensors.subclasses import is_wrapper
+from distckpt.values.decode import decode
+from distckpt.values.encode import array_bytes
+from distckpt.values.generators import RNG, Generator, as_generator
 
 _BUILT_FROM_PARTS = ("sparse", "quantized", "nested", "mkldnn", "parameter", "variable")
 
@@ -52,10 +48,10 @@ class ArrayAdapter(Adapter):
         return isinstance(obj, np.ndarray)
 
     def bind(self, binding: Binding, obj: Any, node: Node, path: str, depth: int) -> Finish | None:
-        if tag_of(node) != "ndarray":
+        if (saved := ArrayNode.of(node)) is None:
             return None
-        plan, stored = binding.plan, node[4]
-        dtype, shape = np.lib.format.descr_to_dtype(decode(node[1])), tuple(node[2][1:])
+        plan, stored = binding.plan, tensor_name(saved.data)
+        dtype, shape = np.lib.format.descr_to_dtype(decode(saved.dtype)), integers_of(saved.shape)
         if (dtype, shape) != (obj.dtype, obj.shape) or not obj.flags.writeable:
             if depth:
                 return None
@@ -65,8 +61,8 @@ class ArrayAdapter(Adapter):
         if not binding.takes(obj, node):
             return None
         memory = array_bytes(obj)
-        if memory is not None and plan.targets.claim(memory, stored[1]) == stored[1]:
-            plan.in_place(memory, stored, path, lenient=True, required=path == plan.entry)
+        if memory is not None and plan.targets.claim(memory, stored) == stored:
+            plan.in_place(memory, saved.data, path, lenient=True, required=path == plan.entry)
             return nothing
         if memory is not None and depth:  # the memory is another value's
             return None
@@ -87,12 +83,12 @@ class GeneratorAdapter(Adapter):
         return obj.encode(walk, path)
 
     def bind(self, binding: Binding, obj: Generator, node: Node, path: str, depth: int) -> Finish | None:
-        if tag_of(node) != "generator":
+        if (saved := GeneratorNode.of(node)) is None:
             return None
         plan = binding.plan
-        if node[1] != obj.kind:
-            plan.problems.append(f"{path} is a {obj.kind} generator here and a {node[1]} one in the checkpoint")
-        manifest, name = plan.targets.manifest, node[2][1]
+        if saved.kind != obj.kind:
+            plan.problems.append(f"{path} is a {obj.kind} generator here and a {saved.kind} one in the checkpoint")
+        manifest, name = plan.targets.manifest, tensor_name(saved.state)
         saved_by = manifest.holders(name)
         # A new rank keeps its own, unless this is a generator that the ranks keep in step.
         shared = len(saved_by) > 1 and not manifest.differs(name) and not path.startswith(f"{RNG}/")

@@ -1,15 +1,12 @@
 """What an adapter is."""
 
-from __future__ import annotations
-
 from abc import ABC, abstractmethod
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
-if TYPE_CHECKING:
-    from distckpt.format.trees import Node
-    from distckpt.state.binding import Binding
-    from distckpt.state.capture import Walk
-    from distckpt.state.plan import Finish
+from distckpt.format.nodes import Node
+from distckpt.state.binding import Binding
+from distckpt.state.plan import Finish
+from distckpt.state.walk import Walk
 
 
 class Adapter(ABC):
@@ -18,6 +15,7 @@ class Adapter(ABC):
     `path` is the object's place in the state, such as "progress/best", and `depth` is 0 for an entry itself.
     """
 
+    # What the rest of the code takes its objects for. A new adapter subclasses the nearest one, and shares its kind.
     kind: str
 
     @abstractmethod
@@ -26,6 +24,13 @@ class Adapter(ABC):
     def subject(self, obj: Any) -> Any:
         """What `encode` and `bind` are to be given for an object that matches."""
         return obj
+
+    def get_state(self, obj: Any) -> Any:
+        """Of an object that keeps a state of its own. It is asked once in each save or load."""
+        return obj.state_dict()
+
+    def set_state(self, obj: Any, state: Any) -> None:
+        obj.load_state_dict(state)
 
     def encode(self, walk: Walk, obj: Any, path: str, depth: int) -> Node:
         """The object's tree. By default it is saved as a plain value."""
@@ -38,7 +43,3 @@ class Adapter(ABC):
         None means that `obj` cannot take this node. An item of a container is then replaced, and for an entry that is
         a mismatch.
         """
-
-
-def nothing() -> None:
-    """The step for an object that is complete once its tensors have been read."""

@@ -1,27 +1,36 @@
 """Dicts, lists, `PerRank`, and the plain values that they hold."""
 
-from __future__ import annotations
-
+import logging
 from collections import deque
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 
 from distckpt.errors import UnsupportedValueError
-from distckpt.format.trees import Node, is_flat, nodes_in, tag_of
-from distckpt.state.adapters.base import Adapter, nothing
+from distckpt.format.nodes import (
+    DequeNode,
+    Node,
+    contents_of,
+    fields_of,
+    is_flat,
+    module_fields,
+    optimizer_fields,
+    tag_of,
+    tensor_names_in,
+)
+from distckpt.state.adapters.base import Adapter
 from distckpt.state.adapters.objects import bind_object, encode_object
 from distckpt.state.adapters.parts import bind_parts
-from distckpt.state.decode import decode
-from distckpt.state.generators import RNG
-from distckpt.state.nodes import OBJECT_TAGS, holds_objects
-from distckpt.state.plan import Finish
-from distckpt.state.tensors import local_part
+from distckpt.state.binding import Binding
+from distckpt.state.kinds import classify
+from distckpt.state.optim.optimizers import shape_of
+from distckpt.state.plan import Finish, Note, nothing
+from distckpt.state.walk import Walk
 from distckpt.state.wrappers import PerRank
-
-if TYPE_CHECKING:
-    from distckpt.state.binding import Binding
-    from distckpt.state.capture import Walk
+from distckpt.tensors.sharding import local_part
+from distckpt.values.decode import decode
+from distckpt.values.generators import RNG
+from distckpt.values.nodes import OBJECT_TAGS, children_of, dense_name, holds_objects, live_children
 
 
 class DictAdapter(Adapter):
@@ -31,7 +40,10 @@ class DictAdapter(Adapter):
         return isinstance(obj, dict)
 
     def encode(self, walk: Walk, obj: Any, path: str, depth: int) -> Node:
-        return _encode_container(walk, obj, dict, path, depth)
+        node = _encode_container(walk, obj, dict, path, depth)
+        if not walk.dry_run:
+            walk.live.positions.label_optimizer_state(obj, node)
+        return node
 
     def bind(self, binding: Binding, obj: dict[Any, Any], node: Node, path: str, depth: int) -> Finish | None:
         tag = "dict" if type(node) is dict else tag_of(node)
@@ -43,19 +55,21 @@ class DictAdapter(Adapter):
             return None
         if not binding.takes(obj, node):
             return None
-        items = node if tag == "dict" else node[1]
+        items = node if tag == "dict" else contents_of(node)
         if type(items) is not dict:
-            if any(found[0] == "tensor" for key in items[1::2] for found in nodes_in(key)):
+            keys, children = fields_of(items)[::2], fields_of(items)[1::2]
+            if any(map(tensor_names_in, keys)):
                 return _bind_keyed_by_tensors(binding, obj, items, path)
-            items = dict(zip(map(decode, items[1::2]), items[2::2], strict=True))
+            items = dict(zip(map(decode, keys), children, strict=True))
         steps = {
             key: binding.item(obj.get(key), child, f"{path}/{key}", depth + 1)
             for key, child in items.items()
             if key in obj or tag_of(child) not in OBJECT_TAGS
         }
+        spare = {key: child for key, child in items.items() if key not in steps}
         for key in obj.keys() - steps.keys():
             if binding.is_object(obj[key]) and path != RNG:
-                binding.plan.warn(f"{path}/{key} is not in the checkpoint, and is left as it is")
+                _note_new_object(binding, obj[key], spare, f"{path}/{key}")
 
         def finish() -> None:
             values = {key: step() for key, step in steps.items()}
@@ -65,6 +79,36 @@ class DictAdapter(Adapter):
                 obj[key] = value
 
         return finish
+
+
+def _note_new_object(binding: Binding, obj: Any, spare: dict[Any, Node], path: str) -> None:
+    """`spare` are the saved objects of the same dict that have no place here. If one would fit, `obj` was renamed."""
+    plan = binding.plan
+    if old_keys := [key for key, node in spare.items() if _would_fit(binding, obj, node)]:
+        plan.problems.append(
+            f"{path} is not in the checkpoint, which has one like it under {old_keys[0]!r}: keep that key, or add it "
+            "to the dict after the load to start it afresh"
+        )
+    else:
+        plan.notes.append(Note(logging.INFO, f"{path} is new since the checkpoint, and is left as it is"))
+
+
+def _would_fit(binding: Binding, obj: Any, node: Node) -> bool:
+    """By the names that it holds, and for a module by their shapes too."""
+    live = binding.live
+    if (module := module_fields(node)) and (view := live.view_as("module", obj)):
+        stored = {name: tensor for name, child in module["state"].items() if (tensor := dense_name(child))}
+        shapes = {name: binding.plan.targets.record(tensor).shape for name, tensor in stored.items()}
+        return bool(shapes) and all(
+            isinstance(here := view.state.get(name), torch.Tensor) and shape_of(here) == shape
+            for name, shape in shapes.items()
+        )
+    if (optimizer := optimizer_fields(node)) and (view := live.view_as("optimizer", obj)):
+        return bool(view.parameters.keys() == optimizer["params"].keys())
+    if tag_of(node) == "stateful" and classify(obj)[0] in ("stateful", "optimizer", "module"):
+        names = live_children(live.state_if_any(obj)).keys()
+        return bool(names) and names == children_of(contents_of(node)).keys()
+    return False
 
 
 def _bind_keyed_by_tensors(binding: Binding, obj: dict[Any, Any], items: Node, path: str) -> Finish:
@@ -85,7 +129,10 @@ class ListAdapter(Adapter):
         return isinstance(obj, list)
 
     def encode(self, walk: Walk, obj: Any, path: str, depth: int) -> Node:
-        return _encode_container(walk, obj, list, path, depth)
+        node = _encode_container(walk, obj, list, path, depth)
+        if not walk.dry_run:
+            walk.live.positions.label_list(obj, node)
+        return node
 
     def bind(self, binding: Binding, obj: list[Any], node: Node, path: str, depth: int) -> Finish | None:
         if tag_of(node) == "object":
@@ -94,7 +141,7 @@ class ListAdapter(Adapter):
             return finish
         if tag_of(node) != "list" or not binding.takes(obj, node):
             return None
-        saved = node[1:]
+        saved = fields_of(binding.live.positions.align_list(binding.plan, obj, node, path))
         if is_flat(saved) and is_flat(obj):
             return lambda: obj.__setitem__(slice(None), saved)
         too_many = any(binding.is_object(item) for item in obj[len(saved) :])
@@ -141,7 +188,7 @@ class PerRankAdapter(Adapter):
         if obj.obj is None or not binding.has_saved_ranks(path):
             return nothing
         # What it wraps cannot be replaced, so that is bound as an entry is.
-        return binding.item(obj.obj, node[1] if tag_of(node) == "per_rank" else node, path, 0)
+        return binding.item(obj.obj, contents_of(node) if tag_of(node) == "per_rank" else node, path, 0)
 
 
 class ValueAdapter(Adapter):
@@ -155,7 +202,7 @@ class ValueAdapter(Adapter):
     def bind(self, binding: Binding, obj: Any, node: Node, path: str, depth: int) -> Finish | None:
         if type(obj) not in (set, deque) or tag_of(node) != type(obj).__name__:
             return None
-        if (type(obj) is deque and node[2] != obj.maxlen) or not binding.takes(obj, node):
+        if ((saved := DequeNode.of(node)) and saved.maxlen != obj.maxlen) or not binding.takes(obj, node):
             return None
         build = binding.new_value(node, None, path)
 

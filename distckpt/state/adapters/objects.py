@@ -1,19 +1,15 @@
 """Configs and other objects that can be changed in place: a dataclass, a pydantic model, OmegaConf, a namespace."""
 
-from __future__ import annotations
+from typing import Any
 
-from typing import TYPE_CHECKING, Any
-
-from distckpt.format.trees import Node, tag_of
-from distckpt.state import objects
+from distckpt.classes import same_name
+from distckpt.format.nodes import Node, ObjectNode, contents_of, tag_of
 from distckpt.state.adapters.base import Adapter
-from distckpt.state.encode import NAMESPACES
-from distckpt.state.objects.classes import same_name
+from distckpt.state.binding import Binding
 from distckpt.state.plan import Finish
-
-if TYPE_CHECKING:
-    from distckpt.state.binding import Binding
-    from distckpt.state.capture import Walk
+from distckpt.state.walk import Walk
+from distckpt.values import objects
+from distckpt.values.encode import NAMESPACES
 
 
 class ObjectAdapter(Adapter):
@@ -31,7 +27,7 @@ class ObjectAdapter(Adapter):
             return bind_object(binding, obj, node, path, depth)
         if depth or tag_of(node) not in NAMESPACES:
             return None
-        return binding.item(vars(obj), node[1], path, depth)
+        return binding.item(vars(obj), contents_of(node), path, depth)
 
 
 def encode_object(walk: Walk, obj: Any, path: str, depth: int) -> Node:
@@ -43,12 +39,14 @@ def encode_object(walk: Walk, obj: Any, path: str, depth: int) -> Node:
 
 def bind_object(binding: Binding, obj: Any, node: Node, path: str, depth: int) -> Finish | None:
     """The object keeps its identity, since the loop may know it by another name. Attributes that are new stay."""
-    kind = objects.kind_of(type(obj))
-    if kind is None or tag_of(node) != "object" or not same_name(type(obj), node[1]):
+    kind, saved = objects.kind_of(type(obj)), ObjectNode.of(node)
+    if kind is None or saved is None or not same_name(type(obj), saved.class_name):
         return None
     if not binding.takes(obj, node):
         return None
-    held, saved = objects.held_by(obj), node[2]
-    contents = binding.new_value(saved, None, path) if held is None else binding.item(held, saved, path, depth + 1)
-    details = binding.new_value(node[3], None, path)
+    if (held := objects.held_by(obj)) is None:
+        contents = binding.new_value(saved.contents, None, path)
+    else:
+        contents = binding.item(held, saved.contents, path, depth + 1)
+    details = binding.new_value(saved.details, None, path)
     return lambda: kind.update(obj, contents(), details())

@@ -4,25 +4,21 @@ Where no two parts have a name in common, each takes its names from whichever sa
 cut anew. An ensemble repeats its names, and goes by position.
 """
 
-from __future__ import annotations
-
 from collections.abc import Collection, Sequence
 from functools import reduce
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
-from distckpt.format.trees import Node, tag_of
-from distckpt.state.adapters.modules import bind_module, frozen_keys
-from distckpt.state.adapters.optimizers import bind_optimizer
-from distckpt.state.merge import merge
+from distckpt.format.nodes import Node, fields_of, module_fields, optimizer_fields, tag_of
+from distckpt.state.adapters.bind_module import bind_module, frozen_keys
+from distckpt.state.adapters.bind_optimizer import bind_optimizer
+from distckpt.state.binding import Binding
 from distckpt.state.plan import Finish
-
-if TYPE_CHECKING:
-    from distckpt.state.binding import Binding
+from distckpt.values.merge import merge, names_in_part
 
 
 def bind_parts(binding: Binding, parts: Sequence[Any], node: Node, path: str) -> Finish | None:
     """None unless both sides are disjoint parts. A lone module or optimizer counts as a list of one."""
-    saved = node[1:] if tag_of(node) == "list" else [node]
+    saved = fields_of(node) if tag_of(node) == "list" else [node]
     tag = tag_of(saved[0]) if saved else None
     if not parts or tag not in ("module", "optimizer") or any(tag_of(each) != tag for each in saved):
         return None
@@ -35,10 +31,10 @@ def bind_parts(binding: Binding, parts: Sequence[Any], node: Node, path: str) ->
         origins = [f"{path}/{index}" for index in range(len(saved))] if tag_of(node) == "list" else [path]
         frozen = [frozen_keys(binding.plan, origin) for origin in origins]
         live_names = [view.state.keys() for view in views]
-        saved_names = [{*each[1]["state"], *left_out} for each, left_out in zip(saved, frozen, strict=True)]
+        saved_names = [{*names_in_part(each), *left_out} for each, left_out in zip(saved, frozen, strict=True)]
     else:
         live_names = [view.parameters.keys() for view in views]
-        saved_names = [set(each[1]["params"]) for each in saved]
+        saved_names = [set(names_in_part(each)) for each in saved]
         if any(name.startswith("#") for names in (*live_names, *saved_names) for name in names):
             return None
     if not _disjoint(live_names) or not _disjoint(saved_names):
@@ -48,19 +44,18 @@ def bind_parts(binding: Binding, parts: Sequence[Any], node: Node, path: str) ->
     for index, (part, view, names) in enumerate(zip(parts, views, live_names, strict=True)):
         # The saved part that it most resembles decides what has no name, such as an optimizer's class.
         overlaps = [(-len(theirs & names), number != index, number) for number, theirs in enumerate(saved_names)]
-        united = reduce(merge, (saved[number] for _, _, number in sorted(overlaps)))[1]
+        by_resemblance = [saved[number] for _, _, number in sorted(overlaps)]
+        united = reduce(merge, by_resemblance)
         where = f"{path}/{index}" if isinstance(parts, list) else path
-        if tag == "module":
+        required = path == binding.plan.entry
+        if module := module_fields(united):
             elsewhere = {name for other in live_names for name in other} - set(names)
-            united = united | {"state": {k: v for k, v in united["state"].items() if k not in elsewhere}}
+            module = {**module, "state": {k: v for k, v in module["state"].items() if k not in elsewhere}}
             keys = {name: key for each in frozen for name, key in each.items()}
-            steps.append(
-                bind_module(binding.plan, part, view, united, where, keys, required=path == binding.plan.entry)
-            )
-        else:
-            closest = saved[min(overlaps)[2]][1]
-            united = united | {"other_state": closest["other_state"], "extra": closest.get("extra", {})}
-            steps.append(bind_optimizer(binding.plan, view, united, where, required=path == binding.plan.entry))
+            steps.append(bind_module(binding.plan, part, view, module, where, keys, required=required))
+        elif (optimizer := optimizer_fields(united)) and (closest := optimizer_fields(by_resemblance[0])):
+            optimizer = {**optimizer, "other_state": closest["other_state"], "extra": closest.get("extra", {})}
+            steps.append(bind_optimizer(binding, view, optimizer, where, required=required))
         leftovers.append(set(binding.plan.unclaimed.pop(where)))
     binding.plan.unclaimed[path] = sorted(set.intersection(*leftovers))
 

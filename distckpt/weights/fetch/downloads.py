@@ -23,7 +23,7 @@ import torch
 
 from distckpt.errors import CheckpointError, CheckpointNotFoundError, CorruptCheckpointError
 from distckpt.progress import progress_bar
-from distckpt.storage import redact
+from distckpt.redaction import redact
 from distckpt.weights.fetch.checksums import Checksum
 from distckpt.weights.formats.files import refuse_impostors
 

@@ -11,11 +11,11 @@ from typing import IO, TypeVar, overload
 from urllib.parse import quote, urljoin
 
 from distckpt.errors import CheckpointError, CheckpointNotFoundError
+from distckpt.redaction import redact, safe_cause
 from distckpt.run.run import Location, is_checkpoint
-from distckpt.storage import redact
 from distckpt.weights.fetch.checksums import Checksum
 from distckpt.weights.fetch.downloads import cached, copy, download
-from distckpt.weights.formats.files import SINGLE, Files, files_beside, files_in
+from distckpt.weights.formats.files import SINGLE, Files, config_beside, files_beside, files_in
 from distckpt.weights.formats.training import is_training_folder, training_files
 
 Fetch = TypeVar("Fetch", bound=Callable[[str], Location | bytes])
@@ -26,7 +26,7 @@ _MOST_ALIASES = 16
 
 
 @dataclass(frozen=True)
-class _Request:
+class _SourceRequest:
     source: str
     checksum: str | None
     whole_run: bool
@@ -72,15 +72,15 @@ def locate(source: Location, checksum: str | None = None, *, whole_run: bool = F
         raise CheckpointError(f"The source must be a path or a URL, not {source!r:.100}.")
     Checksum.expected(checksum)
     try:
-        return _follow(_Request("", checksum, whole_run), source)
+        return _follow(_SourceRequest("", checksum, whole_run), source)
     except CheckpointError:
         raise
     except Exception as error:  # each store's client has errors of its own
         kind = CheckpointNotFoundError if isinstance(error, FileNotFoundError) else CheckpointError
-        raise kind(f"Cannot get {redact(source)}: {type(error).__name__}: {error}") from error
+        raise kind(f"Cannot get {redact(source)}: {type(error).__name__}: {error}") from safe_cause(error)
 
 
-def _follow(request: _Request, answer: Location | bytes) -> Found:
+def _follow(request: _SourceRequest, answer: Location | bytes) -> Found:
     if isinstance(answer, bytes):
         key, label = hashlib.sha256(answer).hexdigest(), redact(request.source)
         return {SINGLE: cached(key, label, request.checksum, lambda file: file.write(answer))}
@@ -93,15 +93,16 @@ def _follow(request: _Request, answer: Location | bytes) -> Found:
     return _SCHEMES[prefix](request) if prefix else _fsspec(request)
 
 
-def _folder(request: _Request, label: object, has: Callable[[str], bool], get: Callable[[str], Path]) -> Files:
+def _folder(request: _SourceRequest, label: object, has: Callable[[str], bool], get: Callable[[str], Path]) -> Files:
     read = training_files if request.whole_run and is_training_folder(has) else files_in
     return read(label, has, get)
 
 
-def _local(request: _Request, location: Location) -> Found:
+def _local(request: _SourceRequest, location: Location) -> Found:
     path = Path(location).expanduser().absolute()
     if path.is_file():
-        return files_beside(path, lambda name: path.parent / name)
+        beside = path.parent.joinpath
+        return files_beside(path, beside) | config_beside(path.name, lambda name: beside(name).is_file(), beside)
     if not path.is_dir():
         raise CheckpointNotFoundError(f"{path} does not exist, or is neither a file nor a folder.")
     if is_checkpoint(path):
@@ -109,12 +110,12 @@ def _local(request: _Request, location: Location) -> Found:
     return _folder(request, path, lambda name: (path / name).is_file(), lambda name: path / name)
 
 
-def _http(request: _Request) -> Found:
+def _http(request: _SourceRequest) -> Found:
     main = download(request.source, request.checksum)
     return files_beside(main, lambda name: download(urljoin(request.source, quote(name)), None))
 
 
-def _fsspec(request: _Request) -> Found:
+def _fsspec(request: _SourceRequest) -> Found:
     import fsspec
 
     label = redact(request.source)
@@ -142,7 +143,7 @@ def _fsspec(request: _Request) -> Found:
     )
 
 
-def _hub(request: _Request) -> Found:
+def _hub(request: _SourceRequest) -> Found:
     """Through the user's huggingface_hub, for its cache, tokens, mirrors and offline mode."""
     from huggingface_hub import errors, hf_hub_download
 
@@ -155,7 +156,8 @@ def _hub(request: _Request) -> Found:
         try:
             return Path(hf_hub_download(repository, posixpath.join(*parts), repo_type=kind, revision=revision))
         except (errors.RepositoryNotFoundError, errors.RevisionNotFoundError) as error:
-            raise CheckpointNotFoundError(f"{request.source} does not exist, or needs a login: {error}") from error
+            message = f"{request.source} does not exist, or needs a login: {error}"
+            raise CheckpointNotFoundError(message) from safe_cause(error)
 
     def has(*parts: str) -> bool:
         try:
@@ -168,7 +170,7 @@ def _hub(request: _Request) -> Found:
     return _folder(request, request.source, lambda name: has(path, name), lambda name: get(path, name))
 
 
-def _torchvision(request: _Request) -> Found:
+def _torchvision(request: _SourceRequest) -> Found:
     from torchvision.models import get_model_weights
 
     model, _, version = request.source.removeprefix("torchvision://").partition(".")
@@ -180,7 +182,7 @@ def _torchvision(request: _Request) -> Found:
     return _follow(request, versions[version].url)
 
 
-_SCHEMES: dict[str, Callable[[_Request], Found]] = {
+_SCHEMES: dict[str, Callable[[_SourceRequest], Found]] = {
     "file://": lambda request: _local(request, request.source.removeprefix("file://")),
     "hf://": _hub,
     "http://": _http,

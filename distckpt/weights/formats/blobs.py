@@ -12,8 +12,9 @@ from typing import IO, Any
 import torch
 
 from distckpt.errors import CheckpointError, CorruptCheckpointError
-from distckpt.state.lazy import LazyTensor
-from distckpt.state.tensors import is_host_memory, memory_at
+from distckpt.format.geometry import Box
+from distckpt.tensors.lazy import LazyTensor
+from distckpt.tensors.sharding import is_host_memory, memory_at
 from distckpt.weights.formats import limits
 
 BLOCK = 16 << 20
@@ -123,41 +124,48 @@ class StoredTensor(LazyTensor):
         self.dtype, self.shape = dtype, tuple(shape)
         for numbers in shape, stride or (), [offset]:
             limits.check_shape(numbers)
-        self._stride = tuple(stride or (math.prod(shape[axis + 1 :]) for axis in range(len(shape))))
-        span = 1 + sum((size - 1) * step for size, step in zip(shape, self._stride, strict=True))
+        self.stride = tuple(stride or (math.prod(shape[axis + 1 :]) for axis in range(len(shape))))
+        span = 1 + sum((size - 1) * step for size, step in zip(shape, self.stride, strict=True))
         self._blob = blob.part(offset * dtype.itemsize, span * dtype.itemsize) if all(shape) else blob.part(0, 0)
 
-    def read(self) -> torch.Tensor:
+    def check_size(self) -> None:
         nbytes = math.prod(self.shape) * self.dtype.itemsize
         if nbytes > self._blob.size + limits.MOST_REPEATED_BYTES:
             raise CheckpointError(
                 f"{self._blob.label} repeats {self._blob.size:,} bytes to make a tensor of {nbytes:,} bytes, "
-                f"with the shape {self.shape} and the strides {self._stride}. That is too large to expand."
+                f"with the shape {self.shape} and the strides {self.stride}. That is too large to expand."
             )
+
+    def read(self) -> torch.Tensor:
+        self.check_size()
         return self._read()
+
+    def read_part(self, box: Box, target: torch.Tensor) -> None:
+        if target.numel():
+            self.window(box.offsets, box.sizes).read_into(target.detach())
 
     def _read(self) -> torch.Tensor:
         if self._blob.size > math.prod(self.shape) * self.dtype.itemsize + BLOCK:
             return self._read_halves()
         raw = torch.empty(self._blob.size, dtype=torch.uint8, device="cpu")
         self._blob.read_into(_bytes_of(raw))
-        return raw.view(self.dtype).as_strided(self.shape, self._stride)
+        return raw.view(self.dtype).as_strided(self.shape, self.stride)
 
     def read_into(self, target: torch.Tensor) -> None:
         """Fresh memory costs more in page faults than the read itself, so none is taken where the layouts agree."""
-        alike = (target.dtype, target.shape, target.stride()) == (self.dtype, self.shape, self._stride)
+        alike = (target.dtype, target.shape, target.stride()) == (self.dtype, self.shape, self.stride)
         if alike and type(target) is torch.Tensor and is_host_memory(target) and not target.is_conj():
             self._blob.read_into(_bytes_of(target))
         else:
             target.copy_(self._read())
 
     def window(self, offsets: Sequence[int], sizes: Sequence[int]) -> "StoredTensor":
-        start = sum(offset * step for offset, step in zip(offsets, self._stride, strict=True))
-        return StoredTensor(self._blob, self.dtype, sizes, self._stride, start)
+        start = sum(offset * step for offset, step in zip(offsets, self.stride, strict=True))
+        return StoredTensor(self._blob, self.dtype, sizes, self.stride, start)
 
     def _read_halves(self) -> torch.Tensor:
         """A few columns of a large matrix must not cost the memory of the matrix."""
-        axis = max((axis for axis, size in enumerate(self.shape) if size > 1), key=self._stride.__getitem__)
+        axis = max((axis for axis, size in enumerate(self.shape) if size > 1), key=self.stride.__getitem__)
         whole = torch.empty(self.shape, dtype=self.dtype, device="cpu")
         offsets = [0] * whole.ndim
         for half in whole.chunk(2, axis):
@@ -169,17 +177,3 @@ class StoredTensor(LazyTensor):
 def _bytes_of(tensor: torch.Tensor) -> memoryview:
     """Going through NumPy would forbid ever resizing the tensor."""
     return memory_at(tensor.data_ptr(), tensor.nbytes)
-
-
-class ComputedTensor(LazyTensor):
-    """A lazy tensor that a function makes, anew at each read."""
-
-    def __init__(self, shape: Sequence[int], dtype: torch.dtype, compute: Callable[[], torch.Tensor]) -> None:
-        self.shape, self.dtype, self._compute = tuple(shape), dtype, compute
-
-    @staticmethod
-    def of(tensor: torch.Tensor) -> "ComputedTensor":
-        return ComputedTensor(tensor.shape, tensor.dtype, lambda: tensor)
-
-    def read(self) -> torch.Tensor:
-        return self._compute()

@@ -1,15 +1,19 @@
 """Folders written by `torch.distributed.checkpoint`: `.metadata` says where each chunk lies, as a small torch file."""
 
 import math
+from collections import Counter
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
 
-from distckpt.state.lazy import LazyTensor
+from distckpt.tensors.lazy import ComputedTensor, LazyTensor
 from distckpt.weights.formats import limits
-from distckpt.weights.formats.blobs import Blob, ComputedTensor, parsing
+from distckpt.weights.formats.blobs import Blob, parsing
 from distckpt.weights.formats.opaque import Opaque
 from distckpt.weights.formats.torchfiles import read_pickled
+
+FORMAT = "dcp"
 
 
 def is_metadata(value: Any) -> bool:
@@ -45,6 +49,24 @@ def _with_lists(node: Any) -> Any:
     if set(node) == set(range(len(node))):
         return [_with_lists(node[position]) for position in range(len(node))]
     return {key: _with_lists(value) for key, value in node.items()}
+
+
+def typed_like(live: Any, saved: Any, is_opaque: Callable[[Any], bool]) -> Any:
+    """`saved` with what DCP does not record, taken from the live value: empty dicts, a Counter, and keys' types.
+
+    A part whose live value `is_opaque` stays as it is.
+    """
+    if type(saved) is list:
+        known = live if isinstance(live, list | tuple) and len(live) == len(saved) else [None] * len(saved)
+        return [typed_like(here, item, is_opaque) for here, item in zip(known, saved, strict=True)]
+    if type(saved) is not dict or is_opaque(live):
+        return saved
+    live = live if isinstance(live, Mapping) else {}
+    keys = {key: int(key) for key in saved if str(key).isdecimal()} | {str(key): key for key in live}
+    items = {keys.get(key, key): item for key, item in saved.items()}
+    items = {key: typed_like(live.get(key), item, is_opaque) for key, item in items.items()}
+    items = {key: {} for key, item in live.items() if isinstance(item, dict) and not item} | items
+    return Counter(items) if isinstance(live, Counter) else items
 
 
 def _tensor(name: str, item: dict[str, Any], blobs: dict[tuple[int, ...], Blob]) -> LazyTensor:

@@ -6,6 +6,7 @@ from pathlib import Path, PurePosixPath
 from typing import Any
 
 from distckpt.errors import CheckpointError, CheckpointNotFoundError, CorruptCheckpointError
+from distckpt.libraries import LIBRARIES
 from distckpt.weights.formats import dcp
 from distckpt.weights.formats.blobs import Blob, parsing
 from distckpt.weights.formats.safetensors import is_safetensors, read_safetensors
@@ -22,11 +23,14 @@ WEIGHTS_FILES = (
     "pytorch_model.bin.index.json",
     "diffusion_pytorch_model.safetensors",
     "diffusion_pytorch_model.safetensors.index.json",
+    "diffusion_pytorch_model.bin",
+    "diffusion_pytorch_model.bin.index.json",
     "adapter_model.safetensors",
     "adapter_model.bin",
 )
 RUN_FILES = (".metadata", "last_checkpoint", "last.ckpt")
 _MAIN_FILES = (*WEIGHTS_FILES, *RUN_FILES)
+_CONFIG_BESIDE = {weights: config for library in LIBRARIES for weights, config in library.config_files}
 _IMPOSTORS = {
     b"version https://git-lfs": "a Git LFS pointer. Run `git lfs pull` to get the file itself",
     b"<": "an HTML or XML page, probably a server's error or login page. Check the address and download it again",
@@ -46,7 +50,22 @@ def files_in(folder: object, has: Callable[[str], bool], get: Callable[[str], Pa
         name = PurePosixPath(Blob.of_file(get(name)).read(4096).decode(errors="replace").strip()).name
         if not name or not has(name):
             raise CheckpointNotFoundError(f"{folder}: last_checkpoint names {name!r}, which is not there.")
-    return files_beside(get(name), get, name)
+    return files_beside(get(name), get, name) | config_beside(name, has, get)
+
+
+def config_beside(name: str, has: Callable[[str], bool], get: Callable[[str], Path]) -> Files:
+    """The config that says how the weights in the file `name` are meant, if their library has one."""
+    config = _CONFIG_BESIDE.get(name)
+    return {config: get(config)} if config and has(config) else {}
+
+
+def split_configs(files: Files) -> tuple[Files, dict[str, Any]]:
+    """The files of weights, and the contents of those from `config_beside`."""
+    configs = {}
+    for name in files.keys() & _CONFIG_BESIDE.values():
+        with parsing(files[name]):
+            configs[name] = json.loads(Blob.of_file(files[name]).read())
+    return {name: path for name, path in files.items() if name not in configs}, configs
 
 
 def files_beside(main: Path, get: Callable[[str], Path], name: str = SINGLE) -> Files:
@@ -75,7 +94,7 @@ def read_files(files: Files) -> tuple[str, Any]:
             tree = {name: shards[shard][1][name] for name, shard in _weight_map(blob).items()}
             return f"{next(iter(shards.values()))[0]}-index", tree
         kind, tree = _read_single(main)
-        return ("dcp", dcp.read_tree(tree, blobs)) if dcp.is_metadata(tree) else (kind, tree)
+        return (dcp.FORMAT, dcp.read_tree(tree, blobs)) if dcp.is_metadata(tree) else (kind, tree)
 
 
 def refuse_impostors(head: bytes, label: str) -> None:

@@ -30,7 +30,7 @@ class StorageName:
     count: int
 
 
-class Record:
+class NotedObject:
     """Stands for an object while a pickle is parsed. It notes its arguments, items and state, and does nothing."""
 
     name = "an object of a nested class"
@@ -40,20 +40,20 @@ class Record:
     members: list[Any]
     state: Any = None
 
-    def __new__(cls: Any, /, *args: Any, **keywords: Any) -> "Record":
+    def __new__(cls: Any, /, *args: Any, **keywords: Any) -> "NotedObject":
         if len(args) + len(keywords) > limits.MOST_ARGUMENTS:  # they are copied for each call that mentions them
             raise ValueError(f"it has a call with more than {limits.MOST_ARGUMENTS} arguments")
         # A nested class is pickled as a call of `getattr`, so what stands for a class may itself be a record.
-        self: Record = object.__new__(cls if isinstance(cls, type) else Record)
+        self: NotedObject = object.__new__(cls if isinstance(cls, type) else NotedObject)
         self.args, self.pairs, self.members = args, [], []
         return self
 
-    def __call__(self, *args: Any) -> "Record":
+    def __call__(self, *args: Any) -> "NotedObject":
         """What is called is an attribute of a class. Of those, only the one that makes a time zone is known."""
         is_unpickler = self.name == "builtins.getattr" and self.args[1:] == ("_unpickle",)
         if is_unpickler and getattr(self.args[0], "name", None) == "zoneinfo.ZoneInfo":
             return self.args[0](*args[:1])  # type: ignore[no-any-return]
-        return Record(*args)
+        return NotedObject(*args)
 
     def __setstate__(self, state: Any) -> None:
         self.state = state
@@ -91,7 +91,7 @@ def _checking(opcode: bytes, keys: slice) -> dict[int, Callable[[Any], None]]:
     return {opcode[0]: step}
 
 
-class Notes(pickle._Unpickler):
+class PickleNotes(pickle._Unpickler):
     """One pickle, parsed. The C unpickler would allocate gigabytes for one damaged memo index; this one does not."""
 
     # A bytearray would be allocated at its stated length before any of it is read.
@@ -115,7 +115,7 @@ class Notes(pickle._Unpickler):
         if limits.checked_name(name) not in self._classes:
             if len(self._classes) >= limits.MOST_CLASSES:
                 raise ValueError(f"it names more than {limits.MOST_CLASSES:,} classes")
-            self._classes[name] = type("Record", (Record,), {"name": name, "path": path})
+            self._classes[name] = type("NotedObject", (NotedObject,), {"name": name, "path": path})
         return self._classes[name]
 
     def get_extension(self, code: int) -> None:

@@ -9,18 +9,18 @@ from typing import Any
 import numpy as np
 import torch
 
-from distckpt.state.encode import PATHS
-from distckpt.state.lazy import LazyTensor
+from distckpt.tensors.lazy import ComputedTensor, LazyTensor
+from distckpt.values.encode import PATHS
 from distckpt.weights.formats import limits
-from distckpt.weights.formats.blobs import Blob, ComputedTensor, StoredTensor
+from distckpt.weights.formats.blobs import Blob, StoredTensor
 from distckpt.weights.formats.opaque import Opaque, Recorded, RecordedDict
-from distckpt.weights.formats.pickle_notes import DTYPES, Notes, Record, StorageName, hashable
+from distckpt.weights.formats.pickle_notes import DTYPES, NotedObject, PickleNotes, StorageName, hashable
 
 
 class Builder:
     """Turns notes into values. `storages` finds a storage's bytes; `nested` reads a torch file inside this one."""
 
-    def __init__(self, notes: Notes, storages: Callable[[str], Blob], nested: Callable[[bytes], Any]) -> None:
+    def __init__(self, notes: PickleNotes, storages: Callable[[str], Blob], nested: Callable[[bytes], Any]) -> None:
         self._notes, self._storages, self._nested = notes, storages, nested
         self._expanded = 0  # bytes of what has been built, counting a value again at each mention
         self._sizes: dict[int, int] = {}  # what each note added to that
@@ -51,7 +51,7 @@ class Builder:
             return type(note)(map(self._key, note))
         if isinstance(note, StorageName):
             return self._storages(note.key), note.dtype
-        if isinstance(note, Record):
+        if isinstance(note, NotedObject):
             return self._call(note.name, note.args, note)
         return DTYPES.get(note.name) or Opaque(note.name, None, partial(Recorded, note.path, is_class=True))
 
@@ -62,7 +62,7 @@ class Builder:
         key = hashable([self.build(note)])[0]
         return Opaque(note.name) if isinstance(key, dict) else key  # a frozen dict is one no more
 
-    def _call(self, name: str, args: tuple[Any, ...], record: Record) -> Any:
+    def _call(self, name: str, args: tuple[Any, ...], record: NotedObject) -> Any:
         match name:
             case "torch._utils._rebuild_tensor" | "torch._utils._rebuild_tensor_v2":
                 (blob, dtype), *rest = map(self.build, args)
@@ -106,7 +106,7 @@ class Builder:
         known = is_module or name.startswith(("__torch__.", "torch.distributed.checkpoint."))
         return Opaque(name, self.build(record.state) if known else None, partial(self._recorded, record))
 
-    def _recorded(self, record: Record) -> Recorded:
+    def _recorded(self, record: NotedObject) -> Recorded:
         args = tuple(map(self.build, record.args))
         members = [self.build(member) for member in record.members]
         return Recorded(record.path, False, args, self.build(record.state), self._pairs(record.pairs), members)
@@ -137,7 +137,7 @@ def _size_of(value: Any) -> int:
     return sys.getsizeof(value) + (value.nbytes if isinstance(value, np.ndarray) and value.base is not None else 0)
 
 
-def _array(data: Any, dtype: Record, shape: Any, order: Any) -> Any:
+def _array(data: Any, dtype: NotedObject, shape: Any, order: Any) -> Any:
     if dtype.name != "numpy.dtype" or dtype.args[0][0] not in "biufcSU":
         return Opaque("a NumPy array of objects, records or dates")
     limits.check_shape(shape)

@@ -11,7 +11,7 @@ import torch
 from safetensors import safe_open
 
 from distckpt.format.safetensors import DTYPE_CODES
-from distckpt.state.lazy import LazyTensor
+from distckpt.tensors.lazy import LazyTensor
 from distckpt.weights.formats import limits
 from distckpt.weights.formats.blobs import Blob, StoredTensor
 

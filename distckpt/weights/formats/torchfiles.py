@@ -9,11 +9,11 @@ from functools import cache
 from typing import Any
 
 from distckpt.errors import CheckpointError, CorruptCheckpointError
-from distckpt.state.lazy import LazyTensor
+from distckpt.tensors.lazy import LazyTensor
 from distckpt.weights.formats import limits
 from distckpt.weights.formats.blobs import Blob
 from distckpt.weights.formats.opaque import Opaque
-from distckpt.weights.formats.pickle_notes import Notes
+from distckpt.weights.formats.pickle_notes import PickleNotes
 from distckpt.weights.formats.pickles import Builder
 
 _LEGACY_MAGIC = 0x1950A86A20F9469CFC6C
@@ -26,9 +26,9 @@ def read_pickled(blob: Blob) -> tuple[str, Any]:
 
 def _read_unzipped(blob: Blob) -> tuple[str, Any]:
     stream, storages = blob.stream(), {}
-    notes, kind = Notes(stream), "pickle"
+    notes, kind = PickleNotes(stream), "pickle"
     if notes.root == _LEGACY_MAGIC:
-        _protocol, _system, notes, keys = (Notes(stream) for _ in range(4))
+        _protocol, _system, notes, keys = (PickleNotes(stream) for _ in range(4))
         offset, kind = stream.tell(), "torch-legacy"
         for name in (notes.storages[key] for key in keys.root):
             storages[name.key] = blob.part(offset + 8, name.count * name.dtype.itemsize)
@@ -36,7 +36,7 @@ def _read_unzipped(blob: Blob) -> tuple[str, Any]:
     return kind, _build(blob, notes, storages.__getitem__)
 
 
-def _build(blob: Blob, notes: Notes, storages: Callable[[str], Blob]) -> Any:
+def _build(blob: Blob, notes: PickleNotes, storages: Callable[[str], Blob]) -> Any:
     def nested(data: bytes) -> Any:
         return _read_unzipped(Blob.of_bytes(blob.label, data))[1]
 
@@ -83,7 +83,7 @@ def _read_zip(blob: Blob) -> tuple[str, Any]:
         raise CheckpointError(f"{blob.label} is a zip archive that torch did not write. Unpack it first.")
     if "byteorder" in members and member("byteorder").read(3) == b"big":
         raise CheckpointError(f"{blob.label} is big-endian. Load it with torch and save it again.")
-    tree = _build(blob, Notes(parsed_member("data.pkl").stream()), lambda key: member(f"data/{key}"))
+    tree = _build(blob, PickleNotes(parsed_member("data.pkl").stream()), lambda key: member(f"data/{key}"))
     if "constants.pkl" in members:
         return "torchscript", OrderedDict(_scripted(tree, "", declared))
     return "torch", tree

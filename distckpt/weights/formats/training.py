@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from distckpt.errors import CorruptCheckpointError
+from distckpt.weights.formats import dcp
 from distckpt.weights.formats.blobs import Blob, parsing
 from distckpt.weights.formats.files import RUN_FILES, WEIGHTS_FILES, Files, files_beside, read_files
 
@@ -66,7 +67,7 @@ def read_training_files(files: Files) -> dict[str, Any]:
     tree: dict[str, Any] = {}
     for name, main in _main_files(files.__contains__).items():
         kind, value = read_files(_part(main, files.__getitem__))
-        tree[name] = next(iter(value.values())) if kind == "dcp" and len(value) == 1 else value  # {"model": ...}
+        tree[name] = next(iter(value.values())) if kind == dcp.FORMAT and len(value) == 1 else value  # {"model": ...}
     if _TRAINER_STATE_FILE in files:
         with parsing(files[_TRAINER_STATE_FILE]):
             tree[TRAINER_STATE] = json.loads(Blob.of_file(files[_TRAINER_STATE_FILE]).read())

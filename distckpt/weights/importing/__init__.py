@@ -1,1 +1,1 @@
-"""`manager.load` from a training checkpoint that something else wrote: which part goes into which entry, and how."""
+"""A training checkpoint that something else wrote, turned into the trees that `manager.load` binds to the state."""

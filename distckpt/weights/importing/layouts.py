@@ -4,7 +4,7 @@ import logging
 from collections.abc import Collection, Mapping
 from typing import Any
 
-from distckpt.state.generators import RNG
+from distckpt.values.generators import RNG
 from distckpt.weights import entries
 from distckpt.weights.formats import training
 from distckpt.weights.source import materialized
@@ -22,7 +22,7 @@ _STEP_KEYS = ("global_step", "step", "steps", "iteration", "iter", "iter_num", "
 _DRAWERS = ("meta", "trainer", "_trainer", "train_state", "progress", training.TRAINER_STATE)
 
 
-class Layout:
+class FileLayout:
     """The top level of a checkpoint, and the few dicts in it that count as part of that."""
 
     def __init__(self, tree: Any, source_format: str) -> None:

@@ -17,13 +17,14 @@ from typing import Any
 
 import torch
 
+from distckpt.classes import find_class
 from distckpt.errors import StateMismatchError
-from distckpt.state import internals, objects
-from distckpt.state.encode import MAX_DEPTH, NAMESPACES
-from distckpt.state.lazy import LazyTensor
-from distckpt.state.objects import configs, records, small
-from distckpt.state.objects.classes import find_class
-from distckpt.state.subclasses import is_wrapper_class
+from distckpt.tensors import internals
+from distckpt.tensors.lazy import LazyTensor
+from distckpt.tensors.subclasses import is_wrapper_class
+from distckpt.values import objects
+from distckpt.values.encode import MAX_DEPTH, NAMESPACES
+from distckpt.values.objects import configs, records, small
 from distckpt.weights.formats.opaque import DICTS, Opaque, Recorded, RecordedDict
 
 _CONTAINERS = (*DICTS, list, tuple, set, frozenset, deque)
@@ -36,12 +37,12 @@ class _Unknown(Exception):
     """An object cannot be rebuilt. The argument is the Opaque that stands for it, or for the part of it at fault."""
 
 
-def rebuilt(value: Any, device: torch.device | None = None) -> Any:
+def rebuilt(value: Any) -> Any:
     """A copy in which objects are rebuilt where they can be. The others stay Opaque.
 
-    Tensors inside a rebuilt object are read, onto `device`. All other tensors stay in the file.
+    Tensors inside a rebuilt object are read. All other tensors stay in the file.
     """
-    return _Rebuilder(device).value(value, read=False)
+    return _Rebuilder().value(value, read=False)
 
 
 def taken_apart(value: Any) -> tuple[Any, dict[str, Any]] | None:
@@ -51,7 +52,7 @@ def taken_apart(value: Any) -> tuple[Any, dict[str, Any]] | None:
     """
     if isinstance(value, Opaque) and value.name.startswith("omegaconf.") and "omegaconf" in sys.modules:
         try:  # without building it, which would lose the interpolations that the live config may still have
-            return _Rebuilder(None).config(value)
+            return _Rebuilder().config(value)
         except _Unknown:
             return None
     value = rebuilt(value)
@@ -66,8 +67,7 @@ def taken_apart(value: Any) -> tuple[Any, dict[str, Any]] | None:
 class _Rebuilder:
     """One pass over a value. What the pickle shared stays shared."""
 
-    def __init__(self, device: torch.device | None) -> None:
-        self._device = device
+    def __init__(self) -> None:
         self._done: dict[tuple[int, bool], tuple[Any, Any]] = {}  # each value is kept, so that no id is used again
 
     def value(self, value: Any, read: bool) -> Any:
@@ -88,7 +88,7 @@ class _Rebuilder:
 
     def _new(self, value: Any, read: bool) -> Any:
         if isinstance(value, LazyTensor):
-            return value.read().to(self._device, copy=True) if read else value
+            return value.read().clone() if read else value
         if isinstance(value, Opaque):
             return self._object(value.recorded(), value) if value.recorded else value
         if isinstance(value, RecordedDict):

@@ -1,68 +1,133 @@
-"""Match an optimizer's `state_dict` from someone's file with a live optimizer, by name if it can, else by position."""
+"""An optimizer's `state_dict` from someone's file, as a tree under the names that the live optimizer has."""
 
+import inspect
 from collections import defaultdict
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
+from functools import cache
 from typing import Any
 
 import torch
 
 from distckpt.errors import StateMismatchError
-from distckpt.state.lazy import LazyTensor
-from distckpt.state.nodes import tensors_in
-from distckpt.state.optimizers import MEMBERSHIP, OptimizerView, shape_of
-from distckpt.state.subclasses import is_wrapper
-from distckpt.state.tensors import is_dtensor
+from distckpt.format.nodes import Node, OptimizerFields, optimizer_node
+from distckpt.state.optim.optimizers import MEMBERSHIP, OptimizerView, settings_of, shape_of
+from distckpt.tensors.lazy import LazyTensor
+from distckpt.tensors.sharding import is_dtensor
 from distckpt.weights import entries, names
-from distckpt.weights.match import like
+from distckpt.weights.importing.encoder import Encoded, FileEncoder
 from distckpt.weights.source import materialized
 
 # In torch's own optimizers these have their parameter's shape, so they show up a match by position that is wrong.
 _ELEMENTWISE = ("exp_avg", "exp_avg_sq", "momentum_buffer", "square_avg", "sum")
+# Arguments that come and go with torch's versions.
+_FLAGS = {"foreach", "fused", "maximize", "capturable", "differentiable", "decoupled_weight_decay"}
 
 
-def plan_optimizer(view: OptimizerView, saved: Any) -> Callable[[], None]:
-    """The function that installs `saved`, or a StateMismatchError."""
-    if entries.is_flat_optimizer(saved):
-        saved = _unflattened(view, saved)
+def is_optimizer_state(saved: Any) -> bool:
+    """Whether it has the shape that torch gives it, or that of DCP's flat form."""
     groups = saved.get("param_groups") if isinstance(saved, Mapping) else None
-    if not isinstance(groups, list) or not all(isinstance(group, Mapping) and "params" in group for group in groups):
-        raise StateMismatchError("the file's value is not an optimizer's state_dict")
-    sizes, live_sizes = ([len(group["params"]) for group in each] for each in (groups, view.optimizer.param_groups))
-    if sizes != live_sizes:
-        raise StateMismatchError(f"the file has groups of {sizes} parameters, the optimizer of {live_sizes}")
-    # Flags come and go with torch's versions. A number that is absent means another algorithm.
-    numbers = [key for key, value in view.inner.defaults.items() if type(value) in (int, float, tuple)]
-    if absent := [key for key in numbers if key not in groups[0]]:
-        raise StateMismatchError(f"the file's optimizer has no {absent[0]!r}, so it is no {type(view.inner).__name__}")
+    is_listed = isinstance(groups, list) and all(isinstance(group, Mapping) and "params" in group for group in groups)
+    return (is_listed and bool(groups)) or entries.is_flat_optimizer(saved)
 
-    keys = _keys(view, groups)
-    by_text = {str(key): value for key, value in saved.get("state", {}).items()}  # DCP turns positions into text
-    states = {name: by_text.pop(str(key)) for name, key in keys.items() if str(key) in by_text}
-    if stray := [key for key, state in by_text.items() if isinstance(state, Mapping) and state.keys() & _ELEMENTWISE]:
-        raise StateMismatchError(f"the file has state for {stray[0]}, which is in none of its parameter groups")
-    for name, state in states.items() if type(view.inner).__module__.startswith("torch.") else ():
-        shape = tuple(shape_of(view.parameters[name][1]))
-        for key in _ELEMENTWISE:
-            if shape and isinstance(state.get(key), LazyTensor) and state[key].shape != shape:
-                raise StateMismatchError(f"{key} of {name} is {state[key].shape} in the file, but must be {shape}")
-    for name, state in states.items():
-        wrappers = [path for path, tensor in tensors_in(state, name) if is_wrapper(tensor)]
-        if wrappers and is_dtensor(view.parameters[name][1]):
-            raise StateMismatchError(
-                f"{wrappers[0]} is a tensor subclass in the file, which cannot be cut for a sharded parameter. "
-                "Take the file over on an unsharded model, and save that"
-            )
 
-    def install() -> None:
-        view.install(dict(enumerate(materialized(groups))), materialized(by_text))
-        for name, state in states.items():
-            index, parameter = view.parameters[name]
-            if view.owns(parameter):
-                view.inner.state[parameter] = _beside(state, parameter, view.inner.param_groups[index])
-        # Here optimizers bring the state of older versions up to date, such as a step that was a plain number.
-        view.inner.__setstate__({"state": view.inner.state, "param_groups": view.inner.param_groups})
+class FileOptimizer:
+    """A file's optimizer beside a live one. Parameters are paired by name if the file has names, else by position."""
 
-    return install
+    def __init__(self, view: OptimizerView, saved: Any) -> None:
+        if not is_optimizer_state(saved):
+            raise StateMismatchError("the file's value is not an optimizer's state_dict")
+        self._view = view
+        self._saved = _unflattened(view, saved) if entries.is_flat_optimizer(saved) else saved
+        self.groups: list[Mapping[str, Any]] = self._saved["param_groups"]
+        self._is_torchs = type(view.inner).__module__.startswith("torch.")
+
+    def tree(self, encoder: FileEncoder, path: str) -> Node:
+        view, places = self._view, _places(self._view, self.groups)
+        all_states = entries.children(self._saved.get("state"))
+        keys = {str(key): key for key in all_states}  # DCP turns positions into text
+        states = {name: all_states[keys.pop(str(key))] for name, (_, key) in places.items() if str(key) in keys}
+        others = {key: all_states[key] for key in keys.values()}
+        if stray := [key for key, state in others.items() if entries.children(state).keys() & _ELEMENTWISE]:
+            raise StateMismatchError(f"the file has state for {stray[0]}, which is in none of its parameter groups")
+        states = self._up_to_date(states)
+
+        fields: OptimizerFields = {
+            "class": self._class_name(),
+            "groups": {
+                f"{index}:": encoder.value(settings_of(group), f"{path}/groups/{index}")
+                for index, group in enumerate(self.groups)
+            },
+            "params": {
+                name: ["tuple", position, f"{index}:", *self._shape(name, states.get(name))]
+                for position, (name, (index, _)) in enumerate(places.items())
+            },
+            "state": {name: self._state(encoder, name, state, f"{path}/{name}") for name, state in states.items()},
+            "other_state": encoder.value(others, path),
+        }
+        if not view.is_plain:
+            extra = {key: value for key, value in self._saved.items() if key not in ("state", "param_groups")}
+            fields["extra"] = encoder.value(extra, f"{path}/extra")
+        return optimizer_node(fields)
+
+    def _class_name(self) -> str:
+        """A file names no class. It counts as of the live one, unless its settings show that it is of another."""
+        inner, group = self._view.inner, self.groups[0]
+        ours = type(inner).__name__
+        if self._is_torchs and "foreach" in group:  # so torch wrote it, and no optimizer of another library
+            signatures = _torch_arguments()
+            arguments = group.keys() & set().union(*signatures.values())
+            alike = [name for name, signature in signatures.items() if signature == arguments]
+            if alike and ours not in alike:
+                return alike[0]
+        if ours in ("Adam", "AdamW"):
+            is_decoupled = ours == "AdamW" or bool(self._view.defaults.get("decoupled_weight_decay"))
+            if group.get("decoupled_weight_decay", is_decoupled) != is_decoupled:
+                return "Adam" if is_decoupled else "AdamW"
+        numbers = [key for key, value in self._view.defaults.items() if type(value) in (int, float, tuple)]
+        absent = [key for key in numbers if key not in group and self._view.is_plain]
+        return f"different optimizer, with no {absent[0]!r}," if absent else ours
+
+    def _shape(self, name: str, state: Any) -> tuple[int, ...]:
+        """That of the parameter in the old run, as far as its state shows it."""
+        shape = tuple(shape_of(self._view.parameters[name][1]))
+        known = [entries.children(state).get(key) for key in _ELEMENTWISE if self._is_torchs and shape]
+        return next((each.shape for each in known if isinstance(each, LazyTensor) and each.shape != shape), shape)
+
+    def _state(self, encoder: FileEncoder, name: str, state: Any, path: str) -> Node:
+        """A file says nothing of devices. Fused kernels also need the strides of the parameter as it is now."""
+        parameter = self._view.parameters[name][1]
+        if type(state) is not dict:
+            return encoder.value(state, path)
+        placed = dict(state)
+        for key, value in state.items():
+            if isinstance(value, LazyTensor) and key != "step":
+                options: dict[str, Node] = {}
+                if self._view.is_plain and not parameter.is_cpu:
+                    options["device"] = parameter.device.type
+                if value.shape and value.shape == shape_of(parameter) and not is_dtensor(parameter):
+                    options["strides"] = ["tuple", *parameter.stride()]
+                placed[key] = Encoded(encoder.lazy(value, f"{path}/{key}", options))
+        return encoder.value(placed, path)
+
+    def _up_to_date(self, states: dict[str, Any]) -> dict[str, Any]:
+        """Old torch kept the step as a number. `__setstate__` converts that, so it runs on a stand-in."""
+        inner, parameters = self._view.inner, self._view.parameters
+        old = [name for name, state in states.items() if type(entries.children(state).get("step")) in (int, float)]
+        if not old or not self._view.is_plain or not inner.__setstate__.__module__.startswith("torch."):
+            return states
+        updated = {parameters[name][1]: dict(states[name]) for name in old}
+        stand_in = object.__new__(type(inner))
+        stand_in.__setstate__(
+            {"defaults": dict(inner.defaults), "state": updated, "param_groups": list(map(dict, inner.param_groups))}
+        )
+        return states | {name: updated[parameters[name][1]] for name in old}
+
+
+@cache
+def _torch_arguments() -> dict[str, set[str]]:
+    """The settings of each of torch's optimizers."""
+    classes = {name: cls for name, cls in vars(torch.optim).items() if isinstance(cls, type)}
+    return {name: set(inspect.signature(cls).parameters) - _FLAGS - {"params"} for name, cls in classes.items()}
 
 
 def _unflattened(view: OptimizerView, flat: Mapping[str, Any]) -> dict[str, Any]:
@@ -100,31 +165,21 @@ def _unflattened(view: OptimizerView, flat: Mapping[str, Any]) -> dict[str, Any]
     return {"state": state, "param_groups": groups}
 
 
-def _keys(view: OptimizerView, groups: list[Any]) -> dict[str, Any]:
-    """For each live parameter, its key in the file's `state`."""
+def _places(view: OptimizerView, groups: list[Mapping[str, Any]]) -> dict[str, tuple[int, Any]]:
+    """For each live parameter, its group in the file, and its key in the file's `state`."""
     listed = [(index, key) for index, group in enumerate(groups) for key in group["params"]]
     labels = [label for group in groups for label in group.get("param_names", group["params"])]
-    if len(labels) == len(listed) and all(isinstance(label, str) for label in labels):
-        places, origins = dict(zip(labels, listed, strict=True)), names.aligned(labels, view.parameters)
-        if origins.keys() == view.parameters.keys():
-            if moved := [name for name, (index, _) in view.parameters.items() if places[origins[name]][0] != index]:
-                raise StateMismatchError(f"{moved[0]} is in another parameter group in the file")
-            return {name: places[origins[name]][1] for name in view.parameters}
-        # Names may be relative to a sub-module, or the parameters' module may be no entry at all.
-        for label, name in zip(labels, view.parameters, strict=True):
-            bare = label.removeprefix("module.")
-            if not (name.startswith("#") or name.endswith(bare) or bare.endswith(name)):
-                raise StateMismatchError(f"the file has state for {label} where the optimizer has {name}")
-    return {name: key for name, (_, key) in zip(view.parameters, listed, strict=True)}
+    has_names = len(labels) == len(listed) and all(isinstance(label, str) for label in labels)
+    if has_names and (origins := names.aligned(labels, view.parameters)).keys() == view.parameters.keys():
+        places = dict(zip(labels, listed, strict=True))
+        return {name: places[origins[name]] for name in view.parameters}
 
-
-def _beside(value: Any, parameter: torch.Tensor, group: Mapping[str, Any], key: object = None) -> Any:
-    """On the parameter's device and sharded as it is, with the dtype that was saved."""
-    if isinstance(value, LazyTensor):
-        if key == "step" and not (group.get("capturable") or group.get("fused")):
-            return value.read().clone()
-        fits = value.shape and value.shape == shape_of(parameter)
-        return like(parameter, value) if fits else value.read().to(parameter.device, copy=True)
-    if isinstance(value, dict):
-        return {key: _beside(item, parameter, group, key) for key, item in value.items()}
-    return type(value)(_beside(item, parameter, group) for item in value) if type(value) in (list, tuple) else value
+    sizes, live_sizes = ([len(group["params"]) for group in each] for each in (groups, view.optimizer.param_groups))
+    if sizes != live_sizes:
+        raise StateMismatchError(f"the file has groups of {sizes} parameters, the optimizer of {live_sizes}")
+    # Names may be relative to a sub-module, or the parameters' module may be no entry at all.
+    for label, name in zip(labels, view.parameters, strict=True) if has_names else ():
+        bare = label.removeprefix("module.")
+        if not (name.startswith("#") or name.endswith(bare) or bare.endswith(name)):
+            raise StateMismatchError(f"the file has state for {label} where the optimizer has {name}")
+    return dict(zip(view.parameters, listed, strict=True))

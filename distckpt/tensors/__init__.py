@@ -1,0 +1,1 @@
+"""Tensors of every kind: where their elements lie, subclasses, and fingerprints."""

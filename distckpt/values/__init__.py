@@ -1,0 +1,1 @@
+"""Values as trees of JSON that name their tensors, and back."""
