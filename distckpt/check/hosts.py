@@ -12,7 +12,7 @@ from distckpt.comm import Cluster, Group
 from distckpt.comm.host import host_id
 from distckpt.comm.interfaces import NCCL, nccl_matches
 from distckpt.comm.ranks import members
-from distckpt.save.memory import available_memory, bounded_shard_bytes
+from distckpt.save.memory import available_memory, fits
 from distckpt.sizes import format_size
 from distckpt.storage import aligned_buffer
 
@@ -40,7 +40,7 @@ class _Link:
 
 
 @dataclass(frozen=True)
-class _Memory:
+class _MemoryNeed:
     available: int
     copy_bytes_per_second: float
 
@@ -121,8 +121,8 @@ def check_memory(group: Group, hosts: list[Host], size: int | None) -> list[Find
     ranks_here = next(len(host.ranks) for host in hosts if group.rank in host.ranks)
     available = group.run_on_all("look at the memory", lambda: max(available_memory(), 1))
     copy_bytes = min(_COPY_BYTES, available // (20 * ranks_here) + 1)
-    gathered = group.all_gather("measure the memory", lambda: [_Memory(available, _copy_speed(copy_bytes))])
-    memories = gathered.by_rank(_Memory)
+    gathered = group.all_gather("measure the memory", lambda: [_MemoryNeed(available, _copy_speed(copy_bytes))])
+    memories = gathered.by_rank(_MemoryNeed)
     host = min(hosts, key=lambda host: memories[host.ranks[0]].available / len(host.ranks))
     available = memories[host.ranks[0]].available
     speed = min(memory.copy_bytes_per_second for memory in memories.values())
@@ -133,7 +133,7 @@ def check_memory(group: Group, hosts: list[Host], size: int | None) -> list[Find
         return [Finding("staging", OK, text, values=values), copying]
     values["staging_bytes"] = needed = size * len(host.ranks) // group.world
     text += f", where staging takes {format_size(needed)} beside the training's own memory"
-    if bounded_shard_bytes(needed, available, len(host.ranks)) is None:
+    if fits(needed, available):
         return [Finding("staging", OK, text, values=values), copying]
     remedy = "Give the job more memory or more nodes. Otherwise a save stalls the training until most of it is written."
     return [Finding("staging", WARNING, text, remedy, values), copying]

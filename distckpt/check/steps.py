@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from distckpt.check import disks
 from distckpt.check.cost import estimate_cost
 from distckpt.check.findings import FAILED, OK, WARNING, Finding, Report, any_failed, failure, gather
+from distckpt.check.gpus import check_gpus
 from distckpt.check.hosts import Host, check_memory, find_hosts, try_links
 from distckpt.check.operations import try_locks, try_operations
 from distckpt.check.scratch import Scratch
@@ -67,7 +68,7 @@ def check_on(
     """Collective. A problem becomes a finding, and is not raised."""
     cluster.caller.begin("the check")
     with ExitStack() as cleanup:
-        return _Check(cluster, size, cleanup).run(directory, mirror)
+        return _Checker(cluster, size, cleanup).run(directory, mirror)
 
 
 @dataclass(frozen=True)
@@ -80,7 +81,7 @@ class _Home:
     rooms: dict[int, disks.Room]  # by disk
 
 
-class _Check:
+class _Checker:
     """One check on one rank's main thread. Every method is collective, and the ranks decide alike by the report."""
 
     def __init__(self, cluster: Cluster, size: int | None, cleanup: ExitStack) -> None:
@@ -95,7 +96,9 @@ class _Check:
         try:
             self._check_all(directory, mirror)
         except PeerError as error:
-            remedy = _NETWORK_REMEDY if self._subject == "network" else "See whether that storage or rank responds."
+            remedy = (
+                _NETWORK_REMEDY if self._subject == "network" else "See whether that storage, GPU or rank responds."
+            )
             self._add(failure("response", error, remedy))
         return self._report
 
@@ -127,6 +130,11 @@ class _Check:
 
         self._subject = "memory"
         self._add(*check_memory(self._group, self._hosts, report.size))
+        # A second process on a GPU takes memory that a running job may need.
+        if not any(each.name == "running job" for found in report.findings.values() for each in found):
+            self._subject = "gpus"
+            if findings := check_gpus(self._group, self._hosts):
+                self._add(*findings)
         if "directory" in homes:
             copies = disks.default_copies(homes["directory"].run)
             if cost := estimate_cost(report, len(self._hosts), copies):

@@ -1,15 +1,14 @@
 """Turn shards that are on disk into a checkpoint: the last checks, and then the manifest."""
 
-from collections.abc import Callable, Collection, Iterator
-from contextlib import ExitStack, contextmanager
-from dataclasses import replace
+from collections.abc import Callable, Collection
+from contextlib import ExitStack
 
-from distckpt.errors import CheckpointError
 from distckpt.format.manifest import Commit
 from distckpt.run.catalog import Catalog
 from distckpt.run.folder import MANIFEST, inside, step_folder
-from distckpt.run.labels import set_aside_replaced_pins
+from distckpt.run.labels import set_aside_replaced_pins, with_earlier_labels
 from distckpt.run.lineage import Lineage
+from distckpt.run.locks import commit_lock
 from distckpt.run.run import Run
 from distckpt.save.write import Written, write_file
 
@@ -34,6 +33,7 @@ def commit_checkpoint(
             stack.enter_context(commit_lock(run))
             catalog = run.survey_changes(unchanged)
             lineage.check_directory(catalog, storage.url, saving=written.commit.step)
+            _check_displaces_nothing_sound(written, catalog)
             group.run_on_all("check the shards", check_own_part)
         commit = with_earlier_labels(written.commit, catalog, lineage)
 
@@ -42,35 +42,15 @@ def commit_checkpoint(
                 set_aside_replaced_pins(run.folder, catalog, commit)
                 write_file(storage, inside(name, MANIFEST), [written.manifest_for(commit)])
                 run.folder.remember(name, commit, written.shard_sizes)
+                if lineage.is_first_save:
+                    run.folder.remove_first_save_mark(name, commit.id)
 
         group.run_on_all("write the manifest", write_manifest)
     return commit, catalog
 
 
-@contextmanager
-def commit_lock(run: Run) -> Iterator[None]:
-    """Collective. Keeps other jobs from committing between a look at the folder and the writing of a manifest."""
-    with ExitStack() as locks:
-
-        def take() -> None:
-            try:
-                if run.led_disks:
-                    locks.enter_context(run.storage.commit_lock(run.group.report_progress))
-            except OSError as error:
-                raise CheckpointError(f"cannot commit to {run.storage.url}: {error}") from error
-
-        run.group.run_on_all("take the commit lock", take)
-        yield
-
-
-def with_earlier_labels(commit: Commit, catalog: Catalog, lineage: Lineage) -> Commit:
-    """The step that was last saved or resumed keeps its pin and its metrics when it is saved again.
-
-    A job that comes back to a step in any other way has other weights by then, of which those labels say nothing.
-    """
-    head = lineage.head
-    if not head or head.step != commit.step:
-        return commit
-    # The catalog has the later labels, unless the head came from the mirror.
-    earlier = next((each for each in catalog.all_commits if each.id == head.id), head)
-    return replace(commit, pinned=commit.pinned or earlier.pinned, metrics=earlier.metrics | commit.metrics)
+def _check_displaces_nothing_sound(written: Written, catalog: Catalog) -> None:
+    """A step has one folder, so the commit would replace what is there."""
+    sound_steps = {commit.step for commit in catalog.commits if not commit.diverged}
+    if written.shards.divergence and written.commit.step in sound_steps:
+        raise written.shards.divergence

@@ -1,16 +1,14 @@
-"""Open a run folder for a set of ranks, and later take it for writing."""
+"""Open a run folder for a set of ranks."""
 
 import logging
 from collections.abc import Mapping
-from contextlib import ExitStack
 from dataclasses import dataclass
 
 from distckpt.checkpointer.options import Options
 from distckpt.comm import Cluster
 from distckpt.comm.host import host_id
 from distckpt.errors import CheckpointError, InvalidArgumentError, PeerError, UnreachableError
-from distckpt.run.lineage import Lineage
-from distckpt.run.run import DIRECTORY, Location, Run
+from distckpt.run.run import Location, Run
 from distckpt.state.live import check_entries
 from distckpt.storage import Storage, open_storage
 
@@ -31,7 +29,7 @@ class _Settings:
 
 
 @dataclass(frozen=True)
-class _Host:
+class _HostName:
     name: str
 
 
@@ -45,11 +43,11 @@ def open_run(cluster: Cluster, directory: Location, state: Mapping[str, object],
         "open the storage",
         lambda: (open_storage(directory), None if options.mirror is None else open_storage(options.mirror)),
     )
-    own = [_Settings(f"{options}, mirror={mirror and mirror.url}"), _Host(host_id())]
+    own = [_Settings(f"{options}, mirror={mirror and mirror.url}"), _HostName(host_id())]
     gathered = group.all_gather("compare the options", lambda: own)
     if len(settings := sorted(each.text for each in gathered.distinct(_Settings))) > 1:
         raise InvalidArgumentError(f"every rank must give the same options, but they gave {settings}")
-    hosts = list(gathered.by_rank(_Host).values())
+    hosts = list(gathered.by_rank(_HostName).values())
 
     run = Run.discover(group, storage, cluster.nonce)
     group.run_on_all("check the folders", lambda: group.with_timeout(lambda: _check_folders(run, mirror)))
@@ -60,28 +58,6 @@ def open_run(cluster: Cluster, directory: Location, state: Mapping[str, object],
         )
     run = run.with_tier(mirror) if mirror else run
     return Opened(run, options, min(options.copies or 2, disks), hosts.count(hosts[cluster.rank]))
-
-
-def take_directory(run: Run, lineage: Lineage, nonce: str) -> ExitStack:
-    """Collective. Refuse a directory that is someone else's, or else lock it. Closing the result unlocks it."""
-    run = run.only(DIRECTORY)
-    storage, catalog = run.storage, run.survey()
-    if "" in catalog.names:
-        raise InvalidArgumentError(f"{storage.url} is a step folder: save into a run folder, and load() from this one")
-    lineage.check_directory(catalog, storage.url)
-    with ExitStack() as locks:
-
-        def lock() -> None:
-            try:
-                if run.led_disks:
-                    locks.callback(storage.lock(nonce, run.group.report_progress))
-            except BlockingIOError as error:
-                raise CheckpointError(f"another job is saving into {storage.url}: {error}") from error
-            except OSError as error:
-                raise CheckpointError(f"cannot write to {storage.url}: {error}") from error
-
-        run.group.run_on_all("lock the directory", lambda: run.group.with_timeout(lock))
-        return locks.pop_all()
 
 
 def _check_options(cluster: Cluster, options: Options) -> Options:

@@ -6,11 +6,11 @@ from dataclasses import dataclass
 from distckpt.comm.ranks import describe, mask_of
 
 # What a rank is doing. The first three stop its clock.
-PAUSED = "paused"  # in `paused()`, or before the first `maybe_save`
+PAUSED = "paused"  # in `paused()`, or in a first step that has no limit
 CLOSED = "closed"
 WORKING = "working"  # in a call of the manager, or with a save in flight
 WAITING = "waiting"  # in a call of the manager, for another rank to arrive
-COMMUNICATING = "communicating"  # in torch's collectives or its backward pass
+COMMUNICATING = "communicating"  # in torch's collectives or its backward pass, or waiting for its GPU
 SCRIPT = "script"  # anywhere else
 
 

@@ -1,8 +1,8 @@
 """The collectives of `resume`, `load` and `peek`, on the caller's thread."""
 
 import logging
+import os
 from collections.abc import Iterable, Mapping
-from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -10,13 +10,13 @@ from typing import Any
 from distckpt.checkpointer.tracked import TrackedState
 from distckpt.comm import Group
 from distckpt.errors import CheckpointNotFoundError, InvalidArgumentError
-from distckpt.restore.load import peek_entry
-from distckpt.restore.read import Shards
+from distckpt.restore.lazy import peek_entry
+from distckpt.restore.offer import OwnCheckpoint
 from distckpt.run.run import Location, Run, is_checkpoint
 from distckpt.run.select import Found, Ranking, Step, check_step, find
-from distckpt.run.snapshots import written_steps
-from distckpt.storage import open_storage, redact
+from distckpt.storage import open_storage
 from distckpt.weights import import_state, is_fetched
+from distckpt.weights.importing.state_dicts import OtherRunsCheckpoint
 
 log = logging.getLogger("distckpt")
 
@@ -27,13 +27,14 @@ class _Wanted:
 
 
 def resume(run: Run, state: TrackedState, step: object, skip: Iterable[str], ranked_by: Ranking | None) -> Found[None]:
-    step, skipped = _agreed_step(run.group, step), _names(skip)
+    step, skipped = _agreed_step(run.group, step), entry_names(skip)
     if step == 0:
         found = Found[None](run.survey())
     else:
-        found = find(run, step, ranked_by, lambda stored: state.loader.load(Shards(stored), skipped, resuming=True))
+        load_one = partial(state.loader.load, run.group, skip=skipped, resuming=True)
+        found = find(run, step, ranked_by, lambda stored: load_one(OwnCheckpoint(stored)))
     if not found.commit:
-        state.loader.check(run.group)
+        state.loader.check(run.group, skipped)
 
     reached = found.commit.order if found.commit else ()
     newer = [commit.step for commit in found.catalog.commits if commit.order > reached]
@@ -41,18 +42,6 @@ def resume(run: Run, state: TrackedState, step: object, skip: Iterable[str], ran
         back_to = found.commit.step if found.commit else 0
         log.warning("Going back to step %d, past the newer commits of steps %s", back_to, newer)
     return found
-
-
-def warn_of_snapshot(run: Run, resumed_step: int) -> None:
-    """For a manager without snapshots, which would lose those steps with no word. Not collective."""
-    with suppress(OSError):
-        steps = run.group.with_timeout(partial(written_steps, run.storage)) if run.group.rank == 0 else []
-        if steps and max(steps) > resumed_step:
-            log.warning(
-                "%s has a snapshot of step %d, which only a manager with snapshot_every resumes. The next save "
-                "removes it",
-                *(run.storage.url, max(steps)),
-            )
 
 
 def load(
@@ -64,26 +53,21 @@ def load(
     rename: Mapping[str, str] | None,
 ) -> int:
     """From another run, or from a checkpoint that something else wrote. Returns the step that it names."""
-    step, skipped = _agreed_step(group, step), _names(skip)
+    step, skipped = _agreed_step(group, step), entry_names(skip)
     if group.on_any_rank("is it a run", lambda: not is_fetched(source) and is_checkpoint(source)):
         run = Run.discover(group, group.run_on_all("open the source", partial(open_storage, source)))
-        found = find(run, step, None, lambda stored: state.loader.load(Shards(stored), skipped, False, rename))
+        load_one = partial(state.loader.load, group, skip=skipped, resuming=False, rename=rename)
+        found = find(run, step, None, lambda stored: load_one(OtherRunsCheckpoint(stored, os.fspath(source))))
         if not found.commit:
-            raise CheckpointNotFoundError(f"{redact(source)} has no committed checkpoint")
+            raise CheckpointNotFoundError(f"{source} has no committed checkpoint")
         return found.commit.step
     if step is not None:
-        raise CheckpointNotFoundError(f"{redact(source)} is not a distckpt run, so it has no step {step!r} to choose")
-
-    def before_change() -> None:
-        state.loader.undefined = True
-
-    named = import_state(state.entries, source, skip=skipped, group=group, rename=rename, before_change=before_change)
-    state.loader.undefined = False
-    return named
+        raise CheckpointNotFoundError(f"{source} is not a distckpt run, so it has no step {step!r} to choose")
+    return import_state(state.loader, state.entries, source, skip=skipped, group=group, rename=rename)
 
 
 def peek(run: Run, entry: str, default: object, ranked_by: Ranking | None) -> Any:
-    found = find(run, None, ranked_by, lambda stored: peek_entry(Shards(stored), entry, default))
+    found = find(run, None, ranked_by, lambda stored: peek_entry(stored, entry, default))
     return found.result if found.commit else default
 
 
@@ -95,5 +79,5 @@ def _agreed_step(group: Group, step: object) -> Step:
     return check_step(step)
 
 
-def _names(skip: Iterable[str]) -> list[str]:
+def entry_names(skip: Iterable[str]) -> list[str]:
     return [skip] if isinstance(skip, str) else list(skip)

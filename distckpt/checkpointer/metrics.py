@@ -2,14 +2,17 @@
 
 import logging
 import numbers
-from collections.abc import Mapping
+import re
+from collections.abc import Collection, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
 
 from distckpt.comm import Gathered
 from distckpt.comm.ranks import has, lowest
 from distckpt.errors import InvalidArgumentError
-from distckpt.run.labels import Metrics, MetricsByStep
+from distckpt.run.labels import Metrics, MetricsByStep, merged
+
+_SYNONYMS = dict.fromkeys(("valid", "validation", "eval", "evaluation", "dev"), "val") | {"accuracy": "acc"}
 
 
 def plain_metrics(metrics: object) -> Metrics:
@@ -27,25 +30,26 @@ def plain_metrics(metrics: object) -> Metrics:
     return plain
 
 
-def merged(*sources: MetricsByStep) -> dict[int, Metrics]:
-    """Where they differ, the last counts."""
-    result: dict[int, Metrics] = {}
-    for source in sources:
-        for step, metrics in source.items():
-            result[step] = result.get(step, {}) | metrics
-    return result
+def nearly_matches(name: str, wanted: str) -> bool:
+    """Whether two names differ only in spelling. `train_loss` is no misspelt `val_loss`, nor `val_mae` a `val_mse`."""
+
+    def spellings(text: str) -> set[str]:
+        words = [_SYNONYMS.get(word, word) for word in re.findall(r"[^\W_]+", text.lower())]
+        return {re.sub(r"([a-z])\1", r"\1", "".join(each)) for each in (words, sorted(words))}
+
+    return bool(spellings(name) & spellings(wanted))
 
 
 @dataclass(frozen=True)
-class _Recorded:
+class _RecordedMetrics:
     index: int  # among the sender's
     step: int
     metrics: Metrics
 
 
-def recorded_in(gathered: Gathered) -> MetricsByStep:
+def _recorded_in(gathered: Gathered) -> MetricsByStep:
     """From a gather that had the `messages` of each rank's inbox."""
-    found = sorted(gathered.with_ranks(_Recorded), key=lambda item: (-lowest(item[1]), item[0].index))
+    found = sorted(gathered.with_ranks(_RecordedMetrics), key=lambda item: (-lowest(item[1]), item[0].index))
     return merged(*({each.step: each.metrics} for each, _ in found))
 
 
@@ -57,35 +61,68 @@ class MetricsInbox:
 
     def __init__(self, rank: int, ranking_metric: str | None) -> None:
         self._recorded: list[tuple[int, Metrics]] = []
+        self._shared: dict[int, Metrics] = {}  # which every rank has, so that none travels twice
+        self._inherited: MetricsByStep = {}
         self._rank = rank
-        self._expected = ranking_metric if rank == 0 else None  # None once its absence has been warned of
+        self.ranking_metric = ranking_metric
+        self._has_seen_it = False
+        self._other_names: set[object] = set()  # that are known not to match it
+        self._may_warn = rank == 0
 
     def add(self, step: int, metrics: Metrics) -> None:
+        self.check_names(metrics)
         self._recorded.append((step, metrics))
 
     def messages(self) -> list[object]:
-        return [_Recorded(index, step, metrics) for index, (step, metrics) in enumerate(self._recorded)]
+        return [_RecordedMetrics(index, step, metrics) for index, (step, metrics) in enumerate(self._recorded)]
+
+    def inherit(self, recorded: MetricsByStep) -> None:
+        """From a snapshot that was resumed. They count once this job trains: one that only reads must not write."""
+        self._inherited = recorded
+
+    def training_has_begun(self) -> None:
+        if self._inherited:
+            self._shared, self._inherited = merged(self._inherited, self._shared), {}
+
+    def share(self, gathered: Gathered) -> MetricsByStep:
+        """All that the ranks have recorded since the last `take`, after a gather that had their `messages`."""
+        del self._recorded[: sum(has(ranks, self._rank) for _, ranks in gathered.with_ranks(_RecordedMetrics))]
+        for step, metrics in _recorded_in(gathered).items():
+            self.check(step, metrics)
+            self._shared[step] = self._shared.get(step, {}) | metrics
+        return self._shared
 
     def take(self, gathered: Gathered) -> MetricsByStep:
-        """What all ranks have recorded, from a gather that had their `messages`."""
-        del self._recorded[: sum(has(ranks, self._rank) for _, ranks in gathered.with_ranks(_Recorded))]
-        by_step = recorded_in(gathered)
-        for step, metrics in by_step.items():
-            self.check(step, metrics)
-        return by_step
+        """Like `share`, for whoever is to write them."""
+        shared, self._shared = self.share(gathered), {}
+        return shared
 
     def take_own(self) -> MetricsByStep:
         """What this rank has recorded, for when the others cannot be asked."""
         recorded, self._recorded = self._recorded, []
-        return merged(*({step: metrics} for step, metrics in recorded))
+        shared, self._shared = self._shared if self._rank == 0 else {}, {}
+        return merged(shared, *({step: metrics} for step, metrics in recorded))
+
+    def check_names(self, names: Collection[object]) -> None:
+        """Refuse a misspelt ranking metric, under which no checkpoint would be kept as the best."""
+        wanted = self.ranking_metric
+        self._has_seen_it |= wanted in names
+        if not wanted or self._has_seen_it:
+            return
+        for name in names:
+            if name not in self._other_names and isinstance(name, str) and nearly_matches(name, wanted):
+                raise InvalidArgumentError(
+                    f"the metrics have {name!r}, but the best checkpoint is kept by {wanted!r}: use one name for both"
+                )
+        self._other_names = set(names)
 
     def check(self, step: int, metrics: Metrics) -> None:
         """Warn, once, of metrics that lack the one by which checkpoints are ranked."""
-        if self._expected and metrics and self._expected not in metrics:
+        if self._may_warn and self.ranking_metric and metrics and self.ranking_metric not in metrics:
             logging.getLogger("distckpt").warning(
                 "The metrics of step %d are %s, without %r, so it cannot be the best",
                 step,
                 list(metrics),
-                self._expected,
+                self.ranking_metric,
             )
-            self._expected = None
+            self._may_warn = False

@@ -11,17 +11,18 @@ from dataclasses import dataclass
 from functools import partial
 
 from distckpt.background import Workers
-from distckpt.checkpointer.commit import commit_lock
 from distckpt.comm import Group
-from distckpt.errors import CheckpointError, CorruptCheckpointError, PeerError
+from distckpt.errors import CheckpointError, CorruptCheckpointError, MirrorTakenError, PeerError
 from distckpt.format.manifest import Commit
 from distckpt.monitor.monitor import Monitor
 from distckpt.policy import Keep, protected
 from distckpt.run.catalog import Catalog
+from distckpt.run.first_save import mark_first_save
 from distckpt.run.folder import step_folder
 from distckpt.run.garbage import collect_garbage
 from distckpt.run.labels import sync_labels
 from distckpt.run.lineage import Lineage
+from distckpt.run.locks import commit_lock
 from distckpt.run.replicate import Goal, needs_replication, replicate
 from distckpt.run.retention import History
 from distckpt.run.run import DIRECTORY, MIRROR, Run
@@ -78,6 +79,7 @@ class Mirror:
     def __init__(self, run: Run, keep: Keep | None, copies: int, monitor: Monitor) -> None:
         self.leases = UploadLeases()
         self.upload_seconds: float | None = None  # of the last upload
+        self.refusal: CheckpointError | None = None  # why no upload will ever work. The caller's thread raises it.
         self._run = run
         self._remote = run.only(MIRROR)
         self._keep = keep
@@ -108,6 +110,14 @@ class Mirror:
         if damaged:
             self.request(MirrorRequest(lineage))
 
+    def check_soon(self, lineage: Lineage) -> None:
+        """For a job that has not resumed, and so has not seen the mirror: it may hold another run."""
+        self._thread.submit(partial(self._check, lineage))
+
+    def raise_refusal(self) -> None:
+        if self.refusal:
+            raise self.refusal
+
     def clear_error(self) -> None:
         """The last round's failure has been reported, and is not to change how the process ends."""
         self._last_round = self._thread.submit(lambda: None)
@@ -116,9 +126,16 @@ class Mirror:
         self._thread.close()
 
     def _restart(self, lineage: Lineage, damaged: Damage) -> None:
-        self._history = History()
+        self._history, self.refusal = History(), None
         if lineage.head and damaged:
             self._damaged[lineage.head.id] = damaged
+
+    def _check(self, lineage: Lineage) -> None:
+        """Any other failure is left for the first upload to report."""
+        try:
+            lineage.check_mirror(self._remote.survey(), self._remote.storage.url)
+        except MirrorTakenError as error:
+            self.refusal = error
 
     def _round(self) -> None:
         request, group = self._requests.popleft(), self._run.group
@@ -131,13 +148,15 @@ class Mirror:
             raise
         except CheckpointError as error:
             message = f"the mirror {self._remote.storage.url} is behind: {error}"
-            if type(error) is not self._trouble and group.rank == 0:
+            if isinstance(error, MirrorTakenError):
+                self.refusal = error
+            elif type(error) is not self._trouble and group.rank == 0:
                 log.warning("Training goes on, but %s", message)
             self._trouble = type(error)
             raise CheckpointError(message) from error
         finally:
             self.leases.release()
-        self._trouble = None
+        self._trouble = self.refusal = None
         self._changed.clear()
 
     def _close_gap(self, lineage: Lineage) -> None:
@@ -157,7 +176,7 @@ class Mirror:
         # A commit on the disks that the lineage does not know yet has a round of its own coming.
         later = [each for each in catalog.commits if each.id not in lineage.known and each.id not in in_mirror.folders]
         ours = [each for each in catalog.commits if each.run == lineage.run and each.id not in lineage.lost]
-        ours = [commit for commit in ours if commit not in later]
+        ours = [commit for commit in ours if commit not in later and not commit.diverged]
         due = {*protected(self._keep, ours), len(ours) - 1}
         failures = {}
         for index in reversed(range(len(ours))):
@@ -174,7 +193,8 @@ class Mirror:
         sync_labels(self._remote, catalog)
         head = lineage.head if lineage.has_saved else None
         # Only a later commit excuses the lack of the newest.
-        lacking = head and not (later or self._is_whole_in_mirror(catalog, head) or _is_replaced(catalog, head))
+        is_excused = head and (later or head.diverged or _is_replaced(catalog, head))
+        lacking = head and not (is_excused or self._is_whole_in_mirror(catalog, head))
         if head and lacking and not self._run.group.on_any_rank("is a commit waiting", lambda: bool(self._requests)):
             vanished = CorruptCheckpointError(f"files of step {head.step} are damaged, or have vanished from the disks")
             raise failures[head.id][1] if head.id in failures else vanished
@@ -207,6 +227,8 @@ class Mirror:
         found: Damage = {}
         if to_upload:
             began = time.monotonic()
+            if not unchanged and not catalog.only(self._remote.place_numbers).all_commits:
+                mark_first_save(self._remote, commit)
             guard = partial(self._no_foreign_commit, lineage, unchanged)
             meter, alone = self._monitor.uploading, run.group.world == 1  # it counts this rank's bytes
             with meter.measuring(f"Uploading step {commit.step}", commit.nbytes if alone else None):

@@ -44,6 +44,11 @@ class Options:
         return (keep.metric, keep.mode) if keep and keep.metric and keep.mode else None
 
     @property
+    def has_schedule(self) -> bool:
+        """With `every=timedelta.max`, `maybe_save` saves only to stop, so the job may never write at all."""
+        return self.every != timedelta.max
+
+    @property
     def timeout_seconds(self) -> float:
         """A rank with a bad timeout must still meet the others, to tell them. It waits for as long as by default."""
         valid = isinstance(self.timeout, timedelta) and self.timeout > timedelta(0)

@@ -1,9 +1,11 @@
 """What `save` returns."""
 
+import os
 from concurrent.futures import Future, wait
 from dataclasses import dataclass
 
 from distckpt.comm.failure_detector import FailureDetector
+from distckpt.errors import DivergedError
 from distckpt.format.manifest import Commit
 from distckpt.run.catalog import CheckpointInfo
 
@@ -12,7 +14,7 @@ from distckpt.run.catalog import CheckpointInfo
 class SaveStats:
     """This rank's times. All but the stall are None until the save is done."""
 
-    stall_seconds: float = 0.0  # inside `save`
+    stall_seconds: float = 0.0  # inside `save`, and then any wait for it inside the next `optimizer.step()`
     write_seconds: float | None = None  # in the background
     total_seconds: float | None = None  # from the call until durable
     nbytes: int | None = None  # of the whole checkpoint
@@ -22,6 +24,7 @@ class SaveStats:
 class Committed:
     commit: Commit
     path: str
+    divergence: DivergedError | None = None
 
 
 class PendingSave:
@@ -35,6 +38,14 @@ class PendingSave:
 
     def __repr__(self) -> str:
         return f"<PendingSave of step {self.step}: {'done' if self.done() else 'in flight'}>"
+
+    def moved_to(self, folder: str) -> "PendingSave":
+        """The same committed save, once its run folder has been renamed."""
+        committed, outcome = self._outcome.result(), Future[Committed]()
+        outcome.set_result(Committed(committed.commit, os.path.join(folder, os.path.basename(committed.path))))
+        moved = PendingSave(self.step, outcome, self._detector)
+        moved.stats = self.stats
+        return moved
 
     def done(self) -> bool:
         """Whether it has been committed or has failed."""

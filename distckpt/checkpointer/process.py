@@ -26,12 +26,14 @@ import psutil
 
 from distckpt.background import spawn
 from distckpt.launcher.messages import launcher_pid
+from distckpt.redaction import redact
 
 Finish = Callable[[], None]
 _STOP_SIGNALS = (signal.SIGTERM, signal.SIGUSR1)
 
 _to_finish: dict[Finish, threading.Thread] = {}  # with the thread that asked
 _finishing: list[Future[None]] = []
+_postponed: list[Finish] = []
 _finish_lock = threading.RLock()
 _unreported: dict[str, Exception] = {}  # by directory
 _listeners: "WeakSet[Signals]" = WeakSet()
@@ -61,8 +63,17 @@ def finish_in_background(finish: Finish) -> None:
         _finishing.append(spawn(lambda: _finish_once(finish)))
 
 
+def finish_later(finish: Finish, meanwhile: Callable[[], None]) -> None:
+    """Likewise, but `finish` waits for the end of the script, or for the next manager."""
+    if finish in _to_finish:
+        _postponed.append(finish)
+        _finishing.append(spawn(meanwhile))
+
+
 def await_background_finishes() -> None:
     """A new manager must see the last save of one that was dropped."""
+    while _postponed:
+        finish_in_background(_postponed.pop())
     while _finishing:
         _finishing.pop().exception()
 
@@ -86,32 +97,37 @@ def ending_exception() -> BaseException | None:
     return sys.exc_info()[1] or getattr(sys, "last_value", None)
 
 
+def is_success(error: BaseException | None) -> bool:
+    """Whether the exit status is 0 if this is what ends the script."""
+    return error is None or (isinstance(error, SystemExit) and not error.code)
+
+
 class Script:
-    """The main module's code, which is running now."""
+    """The main module's code, if this thread is running it. No exit hook learns the status of a `sys.exit`."""
 
     def __init__(self) -> None:
-        innermost = sys._current_frames().get(threading.main_thread().ident or 0)
-        frames = (frame for frame, _ in traceback.walk_stack(innermost)) if innermost else ()
-        self._frame = next((each for each in frames if _is_main_module(each)), None)
-        self._pid = os.getpid()
+        is_interactive = hasattr(sys, "ps1")
+        frames = () if is_interactive else (frame for frame, _ in traceback.walk_stack(sys._getframe()))
+        self._frame = next(filter(_is_main_module, frames), None)
 
-    def when_finished(self, callback: Callable[[], None]) -> None:
-        """Call it at exit if the script has run to its last line.
+    @property
+    def is_known(self) -> bool:
+        return self._frame is not None
 
-        No exit hook learns the status of a `sys.exit`, with which many programs end after they have caught an error.
-        """
-
-        def call_if_finished() -> None:
-            frame = self._frame
-            instruction = dis.opname[frame.f_code.co_code[frame.f_lasti]] if frame else ""
-            if instruction.startswith("RETURN_") and os.getpid() == self._pid:
-                callback()
-
-        atexit.register(call_if_finished)
+    @property
+    def has_finished(self) -> bool:
+        """Whether it has run to its last line."""
+        frame = self._frame
+        return frame is not None and dis.opname[frame.f_code.co_code[frame.f_lasti]].startswith("RETURN_")
 
 
 def _is_main_module(frame: FrameType) -> bool:
     return frame.f_code.co_name == "<module>" and frame.f_globals.get("__name__") == "__main__"
+
+
+def frame_of(thread: int) -> FrameType | None:
+    """Where that thread is now."""
+    return sys._current_frames().get(thread)
 
 
 def is_handling_exception(thread: int) -> bool:
@@ -124,7 +140,7 @@ def write_to_stderr(text: str) -> None:
     """Also flushes stdout. It gives up after a second, since a thread that is stuck may hold a stream's lock."""
 
     def write() -> None:
-        sys.stderr.write(text)
+        sys.stderr.write(redact(text))
         sys.stderr.flush()
         sys.stdout.flush()
 
@@ -168,7 +184,7 @@ def _at_exit(*, last: bool = False) -> None:
         if not _unreported:
             return
     for failure in _unreported.values():
-        print(f"distckpt: {failure}", file=sys.stderr)
+        print(f"distckpt: {redact(failure)}", file=sys.stderr)
     # An exception here would not change the exit status.
     atexit.unregister(_at_exit)
     if not last:
@@ -373,7 +389,7 @@ def _after_fork_in_child() -> None:
     global _finish_lock, _unserved_signal, _last_job_ended
     if _gc_pauses:
         gc.enable()
-    for each in (_to_finish, _finishing, _unreported, _listeners, _gc_pauses):
+    for each in (_to_finish, _finishing, _postponed, _unreported, _listeners, _gc_pauses):
         each.clear()
     _finish_lock, _unserved_signal, _last_job_ended = threading.RLock(), None, 0.0
     _uninstall()  # so that `Process.terminate` ends it

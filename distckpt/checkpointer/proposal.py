@@ -2,9 +2,9 @@
 
 import secrets
 import time
+from collections.abc import Iterable
 from dataclasses import dataclass
 
-from distckpt.checkpointer.metrics import plain_metrics
 from distckpt.comm import Gathered
 from distckpt.comm.ranks import describe
 from distckpt.errors import InvalidArgumentError
@@ -20,13 +20,18 @@ class _Step:
 
 
 @dataclass(frozen=True)
-class _Labels:
+class _ProposedLabels:
     pin: bool
     metrics: Metrics
 
 
 @dataclass(frozen=True)
-class _Identity:
+class _EntryNames:
+    names: list[str]
+
+
+@dataclass(frozen=True)
+class _CommitIdentity:
     """From rank 0, whose clock and chance count for all."""
 
     id: str
@@ -34,14 +39,13 @@ class _Identity:
     trained_seconds: float
 
 
-def propose(rank: int, step: object, metrics: object, pin: object, trained_seconds: float) -> list[object]:
+def propose(
+    rank: int, step: object, metrics: Metrics, pin: object, entries: Iterable[str], trained_seconds: float
+) -> list[object]:
     """This rank's messages for the gather that begins a save."""
-    messages: list[object] = [
-        _Step(step_number(step)),
-        _Labels(bool(pin), plain_metrics({} if metrics is None else metrics)),
-    ]
+    messages: list[object] = [_Step(step_number(step)), _ProposedLabels(bool(pin), metrics), _EntryNames(list(entries))]
     if rank == 0:
-        messages.append(_Identity(secrets.token_hex(4), time.time(), trained_seconds))
+        messages.append(_CommitIdentity(secrets.token_hex(4), time.time(), trained_seconds))
     return messages
 
 
@@ -51,8 +55,9 @@ def agreed_commit(proposals: Gathered, lineage: Lineage, world: int, ranked_by: 
     if len(steps) > 1:
         given = "; ".join(f"{describe(ranks)}: step {step.number}" for step, ranks in steps)
         raise InvalidArgumentError(f"every rank must save the same step, but they gave {given}. Nothing was saved")
-    (identity,) = proposals.distinct(_Identity)
-    labels = proposals.distinct(_Labels)
+    (identity,) = proposals.distinct(_CommitIdentity)
+    labels = proposals.distinct(_ProposedLabels)
+    entries = tuple(dict.fromkeys(name for each in proposals.distinct(_EntryNames) for name in each.names))
     return Commit(
         id=identity.id,
         run=lineage.run,
@@ -69,4 +74,7 @@ def agreed_commit(proposals: Gathered, lineage: Lineage, world: int, ranked_by: 
         ranked_by=ranked_by,
         restarts=lineage.restarts,
         trained_seconds=identity.trained_seconds,
+        entries=entries,
+        given_up=lineage.given_up(entries),
+        job=lineage.job,
     )

@@ -3,10 +3,10 @@
 import logging
 import os
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from concurrent.futures import Future
 from contextlib import suppress
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from distckpt.background import spawn
@@ -20,6 +20,7 @@ from distckpt.policy.schedule import VOTE_SECONDS
 from distckpt.run import requests
 from distckpt.run.requests import Request
 from distckpt.run.select import step_number
+from distckpt.state.optim.accumulation import Accumulation
 from distckpt.storage import Storage
 
 log = logging.getLogger("distckpt")
@@ -31,13 +32,21 @@ NO_VOTE = SaveDecision(save=False, stop=None, calls_to_next_vote=0)
 class _Standing(NamedTuple):
     step: int
     vote: SaveDecision
+    answer: SaveDecision  # with the interval in steps, and any accumulation, taken into account
+
+
+@dataclass(frozen=True)
+class _Stepped:
+    step: int  # of the last call that followed an optimizer's step, or of a resume since
 
 
 class SaveTrigger:
     """Decides when to save and when to stop, alike on all ranks. It belongs to the caller's thread.
 
-    The ranks vote about once a second, in a call that they have fixed at the vote before. A rank that has a signal, or
-    finds that calls have turned slow, brings the vote forward.
+    The ranks vote about once a second, in a call that they have fixed at the vote before. A rank that has a signal or a
+    failure, or finds that calls have turned slow, brings the vote forward.
+
+    A save or a stop that would fall inside a gradient accumulation is put off until an optimizer has stepped.
     """
 
     def __init__(self, cluster: Cluster, options: Options, mailbox: Storage | None) -> None:
@@ -55,37 +64,86 @@ class SaveTrigger:
         self._calls_to_vote = 1
         self._recent: list[SaveStats] = []
         self._standing: _Standing | None = None
+        self._accumulation = Accumulation()
+        self._stepped = _Stepped(0)
+        self._put_off: SaveDecision | None = None
+        self._served: int | None = None  # the last step for which the answer was to save
+
+    def was_resumed(self, step: int) -> None:
+        self._accumulation.restart()
+        self._stepped = _Stepped(step)
+        self.restart_clock()
 
     def restart_clock(self, stats: SaveStats | None = None) -> None:
         """At a save, with its stats, or at a resume."""
         self._saved_at = time.monotonic()
         if stats:
             self._recent = [*self._recent, stats][-RECENT_SAVES:]
-        if self._standing and not self._standing.vote.stop:  # a plain `save` has served what `should_save` announced
+        if self._put_off and not self._put_off.stop:
+            self._put_off = None
+        if self._standing and not self._standing.answer.stop:  # a plain `save` has served what `should_save` announced
             self.clear_requests()
             self._standing = None
 
-    def decide(self, step: object, background_status: Callable[[], RankStatus]) -> SaveDecision:
-        """Collective at a vote; in between, only a count. `background_status` describes this rank's saves and uploads.
+    def decide(
+        self,
+        step: object,
+        state: Mapping[str, object],
+        background_status: Callable[[], RankStatus],
+        *,
+        has_failed: bool,
+    ) -> SaveDecision:
+        """Collective at a vote and before a save; else only a count.
 
+        `background_status` describes this rank's saves and uploads.
         The answer for a step stands until `forget_decision`. A vote to save stands for any step.
         """
-        standing, self._standing = self._standing, None
-        if standing and (standing.vote.save or standing.step == step_number(step)):
-            vote = standing.vote
+        standing, self._standing, number = self._standing, None, step_number(step)
+        if standing and (
+            standing.step == number or standing.answer.stop or (standing.vote.save and standing.answer.save)
+        ):
+            self._standing = standing
         else:
-            vote = self._count_or_vote(background_status)
-        self._standing = _Standing(step_number(step), vote)
-        return replace(vote, save=True) if self.schedule.due(self._standing.step) else vote
+            if self._accumulation.count_call(state):
+                self._stepped = _Stepped(number)
+            vote = self._count_or_vote(background_status, has_failed)
+            self._standing = _Standing(number, vote, self._answer(number, vote, state))
+        return self._standing.answer
+
+    def _answer(self, step: int, vote: SaveDecision, state: Mapping[str, object]) -> SaveDecision:
+        put_off, self._put_off = self._put_off, None
+        is_due = self.schedule.due(step)
+        if not (vote.save or is_due or put_off):
+            return vote
+        answer = replace(vote, save=True, stop=vote.stop or (put_off.stop if put_off else None))
+        if not self._is_accumulating(state):
+            self._served = step
+            return answer
+        # A loop that counts optimizer steps gives the saved step again with each micro-batch of the next.
+        if vote.save or put_off or step != self._served:
+            self._put_off = answer
+        return replace(vote, save=False, stop=None)
+
+    def _is_accumulating(self, state: Mapping[str, object]) -> bool:
+        with process.ctrl_c_deferred():
+            return self._cluster.caller.on_any_rank("is it accumulating", lambda: self._accumulation.is_open(state))
+
+    def accumulating_since(self, state: Mapping[str, object]) -> int | None:
+        """Collective. If the last call was inside a gradient accumulation, the step after which that began."""
+        is_in_doubt = self._cluster.caller.on_any_rank("may steps be unseen", self._accumulation.is_longer_than_any)
+        if is_in_doubt or not self._is_accumulating(state):
+            return None
+        found = self._cluster.caller.all_gather("since when", lambda: [self._stepped]).distinct(_Stepped)
+        return min(each.step for each in found)
 
     def forget_decision(self) -> None:
         self._standing = None
 
-    def _count_or_vote(self, background_status: Callable[[], RankStatus]) -> SaveDecision:
+    def _count_or_vote(self, background_status: Callable[[], RankStatus], has_failed: bool) -> SaveDecision:
         self._calls += 1
         scheduled = self._calls >= self._calls_to_vote
         overdue = self._voted_at is not None and time.monotonic() - self._voted_at > 2 * VOTE_SECONDS
-        wants_vote = not scheduled and (overdue or self.signals.received is not None)
+        wants_vote = not scheduled and (overdue or has_failed or self.signals.received is not None)
         if not self._cluster.calls.count(wants_vote) and not scheduled:
             return NO_VOTE
         self.signals.install(watched=self._cluster.world > 1)
@@ -103,15 +161,17 @@ class SaveTrigger:
     def _status(self, background: RankStatus) -> RankStatus:
         now = time.monotonic()
         done = [stats for stats in self._recent if stats.total_seconds is not None]
+        call_seconds = None if self._voted_at is None else (now - self._voted_at) / self._calls
+        may_wait = self._accumulation.longest * (call_seconds or 0.0)  # a stop may, for the optimizer's step
         kinds = [request.kind for request in self._requests.look()] if self._requests else []
         return replace(
             background,
             since_save=now - self._saved_at,
-            call_seconds=None if self._voted_at is None else (now - self._voted_at) / self._calls,
+            call_seconds=call_seconds,
             calls=self._calls,
             signal=self.signals.received,
             request=max(kinds, default=None),  # "stop" over "save"
-            seconds_left=None if self._deadline is None else self._deadline - now,
+            seconds_left=None if self._deadline is None else self._deadline - now - may_wait,
             stall_seconds=min((stats.stall_seconds for stats in done), default=None),
             total_seconds=max((stats.total_seconds or 0.0 for stats in done), default=None),
             nbytes=max([background.nbytes, *(stats.nbytes or 0 for stats in done)]),

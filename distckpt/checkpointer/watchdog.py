@@ -1,29 +1,37 @@
 """End this process when its job hangs, so that the launcher restarts the job."""
 
 import signal
-import sys
 import threading
 import time
 import traceback
 from collections.abc import Callable, Iterator
+from concurrent.futures import wait
 from contextlib import contextmanager
 from dataclasses import dataclass
 from datetime import timedelta
+from functools import partial
 from itertools import takewhile
 from types import FrameType
-from typing import NoReturn
+from typing import Any, NoReturn
 
+import torch
+
+from distckpt.background import spawn
 from distckpt.checkpointer import hangs, process
+from distckpt.checkpointer.hang_marks import HangMark, leave_mark, marks_in, remove_marks
 from distckpt.checkpointer.hangs import Hang, Heartbeat, LastHeard
 from distckpt.comm import Cluster
 from distckpt.comm.failure_detector import WAITING, Failure
 from distckpt.comm.star import Disconnected
 from distckpt.launcher import messages
+from distckpt.run.run import Run
+from distckpt.save import cuda
 
 TICK_SECONDS = 0.1
 # A longer gap between ticks means that this process did not run, as when a scheduler suspends the whole job.
 LONGEST_TICK_SECONDS = 1.0
 STUCK_SECONDS = 1.0  # at one instruction
+MARK_SECONDS = 2.0  # the longest that the end waits for its mark to be written
 _COMMUNICATING_MODULES = ("torch.distributed.", "torch.autograd.", "torch.nn.parallel.")
 
 
@@ -56,15 +64,16 @@ class RunningClock:
 
 
 class Watchdog:
-    """A thread that ends the process in two cases, after writing the reason and the caller's stack to stderr.
+    """A thread that ends the process in these cases, after writing the reason and the caller's stack to stderr.
 
     With a step timeout: a rank is dead or frozen, or no rank has moved for that long. All ranks send heartbeats to
-    rank 0, which decides for the job; they watch only rank 0 themselves.
+    rank 0, which decides for the job; they watch only rank 0 themselves. The first step counts only if the last attempt
+    hung, and then has a longer limit.
 
     Always: a SIGTERM has come, the caller is stuck, and the save that our handler waits for cannot happen, because a
-    peer is gone.
+    peer is gone. Or a call of the manager has waited for training's kernels for `timeout`.
 
-    Its methods are for the caller's thread, and none is collective.
+    Its methods are for the caller's thread, and only `recall_hangs` is collective.
     """
 
     def __init__(self, cluster: Cluster) -> None:
@@ -73,7 +82,10 @@ class Watchdog:
         self._detector = cluster.detector
         self._caller = threading.get_ident()
         self._limit: float | None = None
+        self._mark: HangMark | None = None  # of the last attempt's hang, until the first step is over
         self._training = False
+        self._gpus: list[torch.device] = []
+        self._kernels: dict[torch.device, Any] = {}  # how far training had launched them at the last call
         self._calls = 0  # of the manager, nested
         self._pauses: set[object] = set()
         self._closed = False
@@ -84,6 +96,7 @@ class Watchdog:
         self._moved_at = 0.0  # when this rank's clock last stood still
         self._paused_at = 0.0  # when any rank was last known to be paused
         self._sent_at = 0.0
+        self._called_at = 0.0
         self._position: tuple[object, float] = (None, 0.0)  # the caller's instruction, and since when
         self._hang: Hang | None = None
         watched = range(1, cluster.world) if cluster.rank == 0 else [0]
@@ -96,6 +109,15 @@ class Watchdog:
         star.subscribe(Failure, lambda *_: self._wake.set())
         star.subscribe(Disconnected, lambda *_: self._wake.set())
 
+    def recall_hangs(self, directory: Run, step_timeout: timedelta | None) -> None:
+        """Call it before `start`."""
+        self._directory = directory
+        if step_timeout:
+            found = directory.group.all_gather(
+                "earlier hangs", lambda: marks_in(directory.storage) if directory.leads_place else []
+            )
+            self._mark = max(found.distinct(HangMark), key=lambda mark: mark.doublings, default=None)
+
     def start(self, step_timeout: timedelta | None, probes: Probes) -> None:
         self._probes = probes
         self._limit = step_timeout.total_seconds() if step_timeout else None
@@ -104,21 +126,27 @@ class Watchdog:
         if step_timeout or self._cluster.world > 1:
             threading.Thread(target=self._watch, name="distckpt-watchdog", daemon=True).start()
 
-    def set_training(self, training: bool) -> None:
+    def set_training(self, training: bool, gpu: torch.device | None = None) -> None:
         """The clock runs from the first `maybe_save`, and not after the job has been told to stop."""
         if training != self._training:
+            self._gpus = [gpu] if gpu and (self._limit or self._cluster.world > 1) else []
             self._moved_at, self._training = self._clock.now(), training
             self._send_heartbeat()
 
     @contextmanager
     def inside_manager(self) -> Iterator[None]:
         self._caller, self._moved_at = threading.get_ident(), self._clock.now()
+        self._called_at, self._kernels = self._moved_at, cuda.mark(self._gpus)
         self._calls += 1
         try:
             yield
         finally:
             self._moved_at = self._clock.now()
             self._calls -= 1
+        if self._mark and self._training:  # All ranks are past the first step, since the first `maybe_save` votes.
+            self._paused_at, self._mark = self._clock.now(), None
+            if self._directory.leads_place:
+                spawn(partial(remove_marks, self._directory.storage))
 
     @contextmanager
     def paused(self) -> Iterator[None]:
@@ -151,12 +179,21 @@ class Watchdog:
             if self._limit:
                 self._check_step_timeout(self._limit)
             self._check_sigterm()
+            self._check_gpu()
 
     def _check_step_timeout(self, limit: float) -> None:
+        mark = self._mark
+        if mark:
+            limit = max(limit, self._detector.timeout) * 2**mark.doublings
         if hang := self._hang or self._find_hang(limit):
+            # Whoever finds it writes before it tells the others: their end makes the launcher stop this rank.
+            if not self._hang or self._directory.leads_place:
+                next_mark = HangMark(mark.doublings + 1 if mark else 0)
+                wait([spawn(partial(leave_mark, self._directory.storage, next_mark))], MARK_SECONDS)
             if self._cluster.rank == 0:
                 self._detector.star.send(hang)
-            self._end(f"step_timeout has run out: {hang.reason}", 1, hang.frozen)
+            why = ". The first step has this limit since the last attempt hung, and the next gets twice as long"
+            self._end(f"step_timeout has run out: {hang.reason}{why if mark else ''}", 1, hang.frozen)
         if self._detector.failure and not self._closed:  # closing sets a failure too
             self._end(self._detector.failure, 1, [])
         if self._clock.now() >= self._sent_at + self._interval:
@@ -189,6 +226,11 @@ class Watchdog:
         elif self._clock.now() >= self._position[1] + STUCK_SECONDS:
             self._end(f"SIGTERM, and no save is possible: {gone}", 128 + signal.SIGTERM, [])
 
+    def _check_gpu(self) -> None:
+        timeout = self._detector.timeout
+        if self._calls and self._clock.now() > self._called_at + timeout and not cuda.has_reached(self._kernels):
+            self._end(f"the kernels that training has launched have not ended for {timeout:g} s", 1, [])
+
     def _end(self, reason: str, status: int, frozen: list[int]) -> NoReturn:
         try:
             stack = _format_stack(self._frame())
@@ -215,8 +257,11 @@ class Watchdog:
     def _activity(self) -> str:
         if self._closed:
             return hangs.CLOSED
-        if self._pauses or not self._training:
+        if self._pauses or not (self._training or self._mark):
             return hangs.PAUSED
+        # The CPU runs ahead of its GPU, so a call of the manager or a save may be waiting for a kernel that hangs.
+        if (self._calls or self._probes.is_saving()) and not cuda.has_reached(self._kernels):
+            return hangs.COMMUNICATING
         if self._probes.is_saving():
             return hangs.WORKING
         if self._calls:
@@ -226,7 +271,7 @@ class Watchdog:
         return hangs.COMMUNICATING if module.startswith(_COMMUNICATING_MODULES) else hangs.SCRIPT
 
     def _frame(self) -> FrameType | None:
-        return sys._current_frames().get(self._caller)
+        return process.frame_of(self._caller)
 
     def _send_heartbeat(self) -> None:
         if not self._limit or self._cluster.world == 1:

@@ -12,24 +12,26 @@ from functools import partial
 
 from distckpt.background import Workers
 from distckpt.checkpointer.commit import commit_checkpoint
-from distckpt.checkpointer.metrics import merged
 from distckpt.checkpointer.mirror import Mirror, MirrorRequest
 from distckpt.checkpointer.pending import Committed, SaveStats
-from distckpt.errors import CheckpointError, InterruptedSaveError, PeerError
+from distckpt.errors import CheckpointError, DivergedError, InterruptedSaveError, PeerError
 from distckpt.format.manifest import Commit
 from distckpt.monitor.monitor import Monitor
 from distckpt.policy import Keep
 from distckpt.run.catalog import Catalog
+from distckpt.run.first_save import mark_first_save
 from distckpt.run.folder import step_folder
 from distckpt.run.garbage import collect_garbage, delete_orphans
-from distckpt.run.labels import MetricsByStep, relabeled, sync_labels, write_labels
+from distckpt.run.labels import MetricsByStep, merged, relabeled, sync_labels, with_lag, write_labels
 from distckpt.run.lineage import Lineage
 from distckpt.run.replicate import Goal, needs_replication, replicate
 from distckpt.run.retention import History, expired
 from distckpt.run.run import DIRECTORY, Run
-from distckpt.run.snapshots import drop_outdated
 from distckpt.run.stored import Damage, StoredCheckpoint
-from distckpt.save.write import Draft, ShardWriter
+from distckpt.save.shards import Draft
+from distckpt.save.write import ShardWriter, Written
+from distckpt.snapshots.disk import make_room_on_disk
+from distckpt.snapshots.inventory import drop_outdated
 
 log = logging.getLogger("distckpt")
 
@@ -42,7 +44,6 @@ class SaveTask:
     called: float  # a `time.perf_counter()`
     stats: SaveStats
     outcome: "Future[Committed]"  # set at the commit, before the work that follows it
-    from_slot: bool  # the job takes snapshots
 
 
 class WriterThread:
@@ -124,30 +125,67 @@ class WriterThread:
         run.group.begin(f"the save of step {step}")
         self._unrecorded = merged(self._unrecorded, task.recorded)
         try:
-            written = self._shards.write(task.draft)
+            written = self._write(task)
+            self._record_before_commit(task.lineage, step)
             unchanged = self._history.unchanged(but=[step_folder(step)])
             self.last_to_commit = task.outcome
             commit, before = commit_checkpoint(run, written, task.lineage, unchanged, self._check_ranks)
+        except DivergedError as error:  # its step has a sound checkpoint, which stays
+            self._monitor.diverged(error)
+            task.outcome.set_exception(error)
+            return
         except BaseException as error:  # whatever it is, the caller is waiting for the outcome
             self._fail(task, error)
             return
-        self._succeed(task, commit, began)
+        self._succeed(task, commit, began, written.shards.divergence)
 
-        if not self._has_committed and run.led_disks:
+        if not self._has_committed and not commit.diverged and run.led_disks:
             with suppress(OSError):  # they are never resumed, and the next job tries again
-                drop_outdated(run.storage, with_tokens=not task.from_slot)
-        self._has_committed = True
+                drop_outdated(run.storage, with_tokens=not task.draft.from_snapshot)
+        self._has_committed |= not commit.diverged
         lineage = task.lineage.committed(commit)
         changed = frozenset(map(step_folder, [step, *self._unrecorded]))
-        self._maintain(lineage, lambda: run.completed(run.survey_folders(before.names | changed)))
-        if self._mirror:
+        reached = task.lineage.head.step if task.lineage.head else 0
+        self._maintain(lineage, lambda: run.completed(run.survey_folders(before.names | changed)), reached)
+        if self._mirror and not commit.diverged:
             self._mirror.request(MirrorRequest(lineage, changed))
         self._repair()
 
-    def _succeed(self, task: SaveTask, commit: Commit, began: float) -> None:
+    def _write(self, task: SaveTask) -> Written:
+        draft, numbered = task.draft, self._shards.number(task.draft)
+
+        def write() -> Written:
+            if task.lineage.is_first_save:
+                mark_first_save(self._run, draft.commit)
+            return self._shards.write(numbered)
+
+        try:
+            return write()
+        except CheckpointError as error:
+            if self._has_committed or not make_room_on_disk(self._run, error) or draft.is_streamed:
+                raise
+        return write()
+
+    def _record_before_commit(self, lineage: Lineage, saving: int) -> None:
+        """The commit outdates the snapshots that carry these metrics. A failure is left for `_maintain` to report."""
+        recorded = {step: metrics for step, metrics in self._unrecorded.items() if step != saving}
+        if not recorded:
+            return
+        try:
+            catalog = self._run.survey_folders(list(map(step_folder, recorded)))
+            sync_labels(self._run, relabeled(catalog, lineage.run, None, recorded))
+        except PeerError:
+            raise
+        except CheckpointError as error:
+            log.debug("Could not record the metrics of steps %s: %s", sorted(recorded), error)
+
+    def _succeed(self, task: SaveTask, commit: Commit, began: float, divergence: DivergedError | None) -> None:
         ended, stats, path = time.perf_counter(), task.stats, self._run.storage.path(step_folder(commit.step))
         stats.write_seconds, stats.total_seconds, stats.nbytes = ended - began, ended - task.called, commit.nbytes
         try:  # the event comes first, so that whoever has the result finds it in the stats
+            if divergence:
+                self._monitor.diverged(divergence)
+                return
             self._monitor.emit(
                 "saved",
                 commit.step,
@@ -157,7 +195,7 @@ class WriterThread:
                 durable_seconds=stats.total_seconds,
             )
         finally:
-            task.outcome.set_result(Committed(commit, path))
+            task.outcome.set_result(Committed(commit, path, divergence))
 
     def _fail(self, task: SaveTask, error: BaseException) -> None:
         kind = next((kind for kind in (PeerError, InterruptedSaveError) if isinstance(error, kind)), CheckpointError)
@@ -210,8 +248,13 @@ class WriterThread:
         self._garbage_is_left = self._run.group.on_any_rank("yield to a save", self.save_is_waiting.is_set)
         return self._garbage_is_left
 
-    def _maintain(self, lineage: Lineage, survey: Callable[[], Catalog]) -> CheckpointError | None:
-        """Write labels and collect garbage. An error is returned: it loses nothing, and the next save tries again."""
+    def _maintain(
+        self, lineage: Lineage, survey: Callable[[], Catalog], reached: int | None = None
+    ) -> CheckpointError | None:
+        """Write labels and collect garbage. An error is returned: it loses nothing, and the next save tries again.
+
+        `reached` is the step that was the newest when the metrics were recorded, if a save has come since.
+        """
         run = self._run
         run.group.begin("the removal of old checkpoints")
         self._garbage_is_left = False
@@ -222,6 +265,8 @@ class WriterThread:
             if head:
                 lineage.check_directory(catalog, run.storage.url)
             catalog = relabeled(catalog, lineage.run, head, self._unrecorded)
+            if head or self._unrecorded:
+                catalog = with_lag(catalog, lineage.run, self._unrecorded, self._history.unchanged(), reached)
             sync_labels(run, catalog)
             self._forget_recorded(catalog, lineage)
             if head:
@@ -250,9 +295,11 @@ class WriterThread:
             return
         folder = self._run.folder
         try:
-            listing = folder.look_at(list(map(step_folder, self._unrecorded)))
+            listing = folder.scan(self._history.unchanged(but=list(map(step_folder, self._unrecorded))))
             catalog = relabeled(Catalog([listing]), lineage.run, None, self._unrecorded)
-            write_labels(folder, listing, catalog.labels)
+            write_labels(
+                folder, listing, with_lag(catalog, lineage.run, self._unrecorded, self._history.unchanged()).labels
+            )
         except OSError as error:
             raise CheckpointError(f"cannot record the metrics of steps {sorted(self._unrecorded)}: {error}") from error
         self._forget_recorded(catalog, lineage)
@@ -275,7 +322,7 @@ class WriterThread:
             return
         local = catalog.only(self._run.place_numbers)
         passed_over = {record.commit.id for record in expired(History().records(local, lineage), self._keep)}
-        passed_over |= {*lineage.lost, lineage.head.id, *(commit.id for commit in local.diverged())}
+        passed_over |= {*lineage.lost, lineage.head.id, *(commit.id for commit in local.rivals())}
         others = [each for each in reversed(local.commits) if each.run == lineage.run and each.id not in passed_over]
         wanted = [(lineage.head, damaged)] if lineage.head.id in local.folders else []
         wanted += [(commit, {}) for commit in others]

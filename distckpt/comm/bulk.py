@@ -26,7 +26,7 @@ class _Usable:
 
 
 class BulkGather:
-    """Fills the others' slots of a buffer that has an equal slot for each of `ranks`, who all make and call it.
+    """Fills the others' portions of a buffer that has an equal portion for each of `ranks`, who all make and call it.
 
     It belongs to the group's thread. Among all ranks, the job's process group carries the bytes, on the first of
     `devices` that serves on every rank. So name a device only while nothing else uses that group. Without one, and
@@ -48,12 +48,14 @@ class BulkGather:
         channel, count, position = self._group.channel, len(self._ranks), self._ranks.index(self._group.rank)
         before, after = self._ranks[position - 1], self._ranks[(position + 1) % count]
         size = len(buffer) // count
-        slots = [buffer[(position - back) % count * size :][:size] for back in range(count)]  # in the order of arrival
+        portions = [
+            buffer[(position - back) % count * size :][:size] for back in range(count)
+        ]  # in the order of arrival
         with closing(Workers("send")) as sender:
             sends: list[Future[None]] = []
             for back in range(count - 1):
-                sends.append(sender.submit(partial(channel.send, after, slots[back])))
-                channel.receive(before, slots[back + 1])
+                sends.append(sender.submit(partial(channel.send, after, portions[back])))
+                channel.receive(before, portions[back + 1])
             with channel.broken_if_interrupted():
                 for send in sends:
                     send.result()

@@ -31,7 +31,7 @@ class _Call:
 
 
 @dataclass(frozen=True)
-class _Failure:
+class _RankError:
     kind: str  # a class of distckpt.errors
     message: str
 
@@ -100,7 +100,7 @@ class Group:
             texts = [_encode(_describe_failure(error))]
         gathered = Gathered(self._merge_over_tree([*texts, _encode(_Call(self.channel.operation, name))]))
         self._check_same_call(gathered.with_ranks(_Call))
-        if failures := gathered.with_ranks(_Failure):
+        if failures := gathered.with_ranks(_RankError):
             raise _combined_error(failures, self.world) from cause
         return gathered
 
@@ -196,14 +196,14 @@ def _unpack(message: bytes) -> Texts:
     return {text: int(ranks, 16) for ranks, text in lines}
 
 
-def _describe_failure(error: Exception) -> _Failure:
+def _describe_failure(error: Exception) -> _RankError:
     if not isinstance(error, CheckpointError):
-        return _Failure("CheckpointError", f"{type(error).__name__}: {error}")
+        return _RankError("CheckpointError", f"{type(error).__name__}: {error}")
     kind = next(kind for kind in type(error).__mro__ if kind.__module__ == errors.__name__)
-    return _Failure(kind.__name__, str(error))
+    return _RankError(kind.__name__, str(error))
 
 
-def _combined_error(failures: list[tuple[_Failure, Ranks]], world: int) -> CheckpointError:
+def _combined_error(failures: list[tuple[_RankError, Ranks]], world: int) -> CheckpointError:
     lines = [
         failure.message if world == 1 else f"{describe(ranks)}: {failure.message}"
         for failure, ranks in failures[:_SHOWN_FAILURES]

@@ -64,7 +64,7 @@ def choose(interfaces: dict[str, str], world: int) -> Choice:
     ordered = sorted(interfaces, key=lambda address: _unlikeliness(address, interfaces[address]))
     gloo_names = os.environ.get(GLOO, "").split(",")
     for_gloo = [address for address in ordered if interfaces[address] in gloo_names]
-    if not for_gloo and _job_has_one_node(world):
+    if _job_has_one_node(world) and all(map(is_loopback, for_gloo)):
         return Choice(Addresses((), ("127.0.0.1",)), False, "the job has one node")
 
     for_nccl = []

@@ -24,7 +24,7 @@ def store_of(group: "ProcessGroup") -> "Store":
 
     if hasattr(group, "get_group_store"):
         return group.get_group_store()
-    return distributed_c10d._get_process_group_store(group)  # torch 2.6 has only the private way
+    return distributed_c10d._get_process_group_store(group)  # an older torch has only the private way
 
 
 class JobGroup:
@@ -59,8 +59,7 @@ class JobGroup:
 
     def abort(self) -> None:
         """End the kernels that wait for a rank that is gone. It does nothing under gloo."""
-        if hasattr(group := self._alive(), "abort"):  # torch 2.6 leaves that to NCCL's watchdog
-            group.abort()
+        self._alive().abort()
 
     def _alive(self) -> "ProcessGroup":
         if (group := self._group()) is None:
@@ -83,7 +82,7 @@ class DeviceGather:
             self._on_gpu = torch.empty(nbytes, dtype=torch.uint8, device=self._device)
 
     def run(self, buffer: memoryview, timeout: float, failure: Callable[[], str | None]) -> None:
-        """Collective. Fill the other ranks' slots, or raise PeerError once `failure` gives a reason."""
+        """Collective. Fill the other ranks' portions, or raise PeerError once `failure` gives a reason."""
         import torch
 
         host = torch.frombuffer(buffer, dtype=torch.uint8)

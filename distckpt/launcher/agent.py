@@ -7,6 +7,7 @@ import sys
 import time
 from collections.abc import Iterable, Sequence
 from contextlib import suppress
+from functools import partial
 from typing import Any
 
 import psutil
@@ -20,8 +21,10 @@ from torch.distributed.launcher import api as torchrun_api
 
 from distckpt.launcher import internals, messages
 from distckpt.launcher.forking import ForkServer
-from distckpt.launcher.keeping import finish_own_keeper
 from distckpt.launcher.rendezvous import Rendezvous, StaticRendezvous
+from distckpt.launcher.sessions import end_sessions
+from distckpt.launcher.stores import Stores
+from distckpt.snapshots.keeper.client import finish_own_keeper
 
 log = logging.getLogger("distckpt")
 
@@ -41,7 +44,11 @@ def launch(arguments: Sequence[str]) -> int:
     )
     options = parser.parse_args(arguments)
     os.environ[messages.PID_VARIABLE] = str(os.getpid())
-    torchrun_api.LocalElasticAgent = Agent  # type: ignore[attr-defined]
+    stores = Stores(one_node=torchrun.parse_min_max_nnodes(options.nnodes)[1] == 1)
+    if stores.one_node and sys.platform == "linux":
+        os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
+    internals.open_stores_with(stores.open)
+    torchrun_api.LocalElasticAgent = partial(Agent, stores)  # type: ignore[attr-defined, assignment]
     try:
         record(torchrun.run)(options)
     except (ChildFailedError, SignalException) as error:
@@ -79,21 +86,21 @@ class Agent(LocalElasticAgent):
     and at each look at healthy ranks. The `_on_` methods run on the inbox's thread as well.
     """
 
-    def __init__(self, spec: WorkerSpec, *arguments: Any, **keywords: Any) -> None:
+    def __init__(self, stores: Stores, spec: WorkerSpec, *arguments: Any, **keywords: Any) -> None:
         self._started = time.time()
         self._deadline: float | None = None
         self._first_deadline: float | None = None
         self._frozen: set[int] = set()  # ranks of this attempt that the other nodes have not been told about
         self._server = ForkServer([spec.entrypoint, *spec.args])
         self._inbox = messages.Inbox(
-            deadline=self._on_deadline, frozen=self._on_frozen, unsafe_fork=self._server.give_up
+            deadline=self._on_deadline, frozen=self._on_frozen, imported=lambda report: self._server.on_import(*report)
         )
         static = spec.rdzv_handler.get_backend() == "static"
         self._meeting = (StaticRendezvous if static else Rendezvous)(
-            spec.rdzv_handler, between_attempts=self._between_attempts, while_healthy=self._kill_reported_ranks
+            spec.rdzv_handler, stores, between_attempts=self._between_attempts, while_healthy=self._while_healthy
         )
         spec.rdzv_handler = self._meeting
-        spec.master_port = None  # the handler's, which changes with each attempt
+        spec.master_addr = spec.master_port = None  # the handler's, which change with each attempt
         super().__init__(spec, *arguments, **keywords)
 
     def run(self, *arguments: Any, **keywords: Any) -> Any:
@@ -116,7 +123,13 @@ class Agent(LocalElasticAgent):
     def _between_attempts(self) -> None:
         self._share_frozen_ranks()
         self._raise_if_past_deadline()
+        end_sessions([worker.id for worker in self.get_worker_group().workers if worker.id])
         self._server.prepare()
+
+    def _while_healthy(self) -> None:
+        self._kill_reported_ranks()
+        if self.get_worker_group().spec.max_restarts:
+            self._server.catch_up()
 
     def _raise_if_past_deadline(self) -> None:
         self._inbox.drain()

@@ -1,4 +1,4 @@
-"""The private names of torchrun that `distckpt run` uses. They only buy speed, and a test fails when they change."""
+"""The private names of torchrun that `distckpt run` uses. Jobs run without them. A test fails when they change."""
 
 import inspect
 import time
@@ -6,7 +6,12 @@ from collections.abc import Callable, Sequence
 from typing import IO, Any
 
 from torch.distributed.elastic.multiprocessing.subprocess_handler import SubprocessHandler
-from torch.distributed.elastic.rendezvous import RendezvousHandler, dynamic_rendezvous
+from torch.distributed.elastic.rendezvous import (
+    RendezvousHandler,
+    c10d_rendezvous_backend,
+    dynamic_rendezvous,
+    static_tcp_rendezvous,
+)
 
 # (command, environment, stdout, stderr) -> something like a Popen, or None to leave the start to torchrun
 StartRank = Callable[[Sequence[str], dict[str, str], IO[str] | None, IO[str] | None], object | None]
@@ -25,6 +30,12 @@ def start_ranks_with(start: StartRank) -> bool:
 
     SubprocessHandler._popen = start_or_popen  # type: ignore[assignment]
     return True
+
+
+def open_stores_with(open_store: Callable[..., object]) -> None:
+    """Have the c10d and the static rendezvous call this in place of `TCPStore`."""
+    for module in (c10d_rendezvous_backend, static_tcp_rendezvous):
+        module.TCPStore = open_store  # type: ignore[attr-defined]
 
 
 def poll_every(seconds: float, handler: RendezvousHandler) -> bool:

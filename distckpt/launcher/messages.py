@@ -8,7 +8,7 @@ import select
 import socket
 import struct
 import threading
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 log = logging.getLogger("distckpt")
@@ -16,7 +16,7 @@ log = logging.getLogger("distckpt")
 PID_VARIABLE = "DISTCKPT_LAUNCHER_PID"
 _SOCKET_VARIABLE = "DISTCKPT_LAUNCHER_SOCKET"
 _CREDENTIALS = struct.Struct("iII")  # pid, uid, gid
-_LONGEST_MESSAGE = 1 << 20
+LONGEST_MESSAGE = 1 << 20
 
 
 def launcher_pid() -> int | None:
@@ -35,8 +35,9 @@ def report_frozen(ranks: Iterable[int]) -> None:
     _send("frozen", sorted(ranks))
 
 
-def report_unsafe_fork(reason: str) -> None:
-    _send("unsafe_fork", reason)
+def report_import(module: str, variables: Mapping[str, str | None]) -> None:
+    """The script imports this module now, and has set these variables for it."""
+    _send("imported", [module, variables])
 
 
 def _send(kind: str, value: Any) -> None:
@@ -76,7 +77,7 @@ class Inbox:
         with self._reading:
             while self._socket:
                 try:
-                    text, extras, _, _ = self._socket.recvmsg(_LONGEST_MESSAGE, socket.CMSG_SPACE(_CREDENTIALS.size))
+                    text, extras, _, _ = self._socket.recvmsg(LONGEST_MESSAGE, socket.CMSG_SPACE(_CREDENTIALS.size))
                 except BlockingIOError:
                     return
                 _, uid, _ = _CREDENTIALS.unpack(extras[0][2])

@@ -12,6 +12,7 @@ from torch.distributed import DistError, PrefixStore, Store, TCPStore  # type: i
 from torch.distributed.elastic.rendezvous import RendezvousHandler, RendezvousInfo, RendezvousStoreInfo
 
 from distckpt.launcher import internals
+from distckpt.launcher.stores import Stores
 
 _NO_SHARED_STORE = "TORCH_DISABLE_SHARE_RDZV_TCP_STORE"
 
@@ -23,10 +24,16 @@ class Rendezvous(RendezvousHandler):
     """
 
     def __init__(
-        self, inner: RendezvousHandler, *, between_attempts: Callable[[], None], while_healthy: Callable[[], None]
+        self,
+        inner: RendezvousHandler,
+        stores: Stores,
+        *,
+        between_attempts: Callable[[], None],
+        while_healthy: Callable[[], None],
     ) -> None:
         self.store: Store | None = None
         self._inner = inner
+        self._stores = stores
         self._between_attempts, self._while_healthy = between_attempts, while_healthy
         self._hosted: list[TCPStore] = []  # on the first node, the ranks' stores; one ends when it is dropped
         self._poll_seconds = self._polled_at = 0.0
@@ -38,7 +45,10 @@ class Rendezvous(RendezvousHandler):
         # All nodes together ask the rendezvous host about 200 times a second, or as often as under torchrun.
         self._poll_seconds = min(max(info.world_size / 200, 0.02), 1)
         internals.poll_every(self._poll_seconds, self._inner)
-        return info
+        address = info.bootstrap_store_info
+        assert address is not None
+        for_ranks = RendezvousStoreInfo(self._stores.address(address.master_addr), address.master_port)
+        return RendezvousInfo(info.store, info.rank, info.world_size, for_ranks)
 
     def num_nodes_waiting(self) -> int:
         if time.monotonic() < self._polled_at + self._poll_seconds:
@@ -60,8 +70,11 @@ class Rendezvous(RendezvousHandler):
         address = info.bootstrap_store_info
         assert address is not None
         # Not left to rank 0: a rank that connects before the store listens sleeps for up to a second.
-        self._hosted = [_host(address.master_addr, address.master_port)] if info.rank == 0 else []
+        self._hosted = [self._host(address.master_addr, address.master_port)] if info.rank == 0 else []
         return info
+
+    def _host(self, address: str, port: int) -> TCPStore:
+        return self._stores.open(address, port, is_master=True, wait_for_workers=False)
 
     def _count_waiting(self) -> int:
         return self._inner.num_nodes_waiting()
@@ -109,7 +122,7 @@ class StaticRendezvous(Rendezvous):
             store.set(self._key("begun"), "")
         self._shared = store
         if info.rank == 0:
-            self._hosted = [*self._hosted[-1:], _host(address.master_addr, 0)]
+            self._hosted = [*self._hosted[-1:], self._host(address.master_addr, 0)]
             store.set(self._key("port", ahead=1), str(self._hosted[-1].port))
         if self._attempt:
             address = RendezvousStoreInfo(address.master_addr, int(store.get(self._key("port"))))
@@ -129,7 +142,3 @@ class StaticRendezvous(Rendezvous):
 
     def _key(self, name: str, ahead: int = 0) -> str:
         return f"distckpt/attempt/{self._attempt + ahead}/{name}"
-
-
-def _host(address: str, port: int) -> TCPStore:
-    return TCPStore(address, port, is_master=True, wait_for_workers=False)

@@ -1,27 +1,51 @@
-"""In a rank that has just been forked: run the script as a new `python -u` would."""
+"""In a rank: run the script as `python -u` would."""
 
-import multiprocessing
+import importlib
 import os
 import runpy
 import sys
-import tempfile
+from collections.abc import Mapping
 from importlib.machinery import SourceFileLoader
-from types import TracebackType
+from types import ModuleType, TracebackType
 
-from distckpt.launcher.variables import VariableGuard
+from distckpt.launcher.imports import ImportReporter, Preloaded, Variables
 
 
-def run(command: list[str], environment: dict[str, str]) -> None:
-    """`command` is `python -u SCRIPT ...` or `python -u -m MODULE ...`.
+def main(*command: str) -> None:
+    """In a new Python. `command` is `python -u SCRIPT ...` or `python -u -m MODULE ...`."""
+    sys.meta_path.insert(0, ImportReporter())
+    _run(list(command))
 
-    However the script ends, the interpreter then ends as it always does: it joins threads, runs `atexit` functions
-    and sets the exit status.
-    """
+
+def run_forked(
+    command: list[str], environment: dict[str, str], modules: Mapping[str, ModuleType], variables: Variables
+) -> None:
+    """In a fork of the server, which has imported `modules` with `variables` set."""
     os.environ.clear()
     os.environ.update(environment)
     _forget_the_server()
+    reporter, folder = ImportReporter(), os.getcwd()
+
+    def start_again_if_variables_differ() -> None:
+        if reporter.report_torch() != variables:  # The launcher sees that too, and forks no more.
+            os.chdir(folder)
+            os.execve(command[0], command, environment)
+
+    preloaded = Preloaded(modules, start_again_if_variables_differ)
+    sys.meta_path.insert(0, reporter)
+    preloaded.hide()
+    try:
+        _run(command)
+    finally:
+        preloaded.reveal()  # for torch's exit functions
+
+
+def _run(command: list[str]) -> None:
+    """However the script ends, Python then ends as it always does: with threads, `atexit` and the exit status."""
+    names = vars(sys.modules["__main__"])
+    for name in [name for name in names if not name.startswith("__")]:
+        del names[name]
     sys.orig_argv = list(command)
-    VariableGuard(command).install()
     try:
         if command[2] == "-m":
             sys.argv = ["-m", *command[4:]]
@@ -38,6 +62,9 @@ def run(command: list[str], environment: dict[str, str]) -> None:
 
 def _forget_the_server() -> None:
     """Draw again what a new process would have drawn for itself. Python does so for `random`."""
+    import multiprocessing
+    import tempfile
+
     import numpy
     import torch
 
@@ -45,9 +72,7 @@ def _forget_the_server() -> None:
     numpy.random.seed()
     multiprocessing.current_process().authkey = os.urandom(32)
     tempfile.tempdir = None  # the script may yet set TMPDIR
-    names = vars(sys.modules["__main__"])
-    for name in [name for name in names if not name.startswith("__")]:
-        del names[name]
+    importlib.invalidate_caches()  # folders on the path may have changed
 
 
 def _run_file(path: str) -> None:
@@ -61,7 +86,7 @@ def _hide_our_frames() -> None:
     hook = sys.excepthook
 
     def show(kind: type[BaseException], error: BaseException, traceback: TracebackType | None) -> None:
-        traceback = traceback and traceback.tb_next  # the server's `-c`
+        traceback = traceback and traceback.tb_next  # the launcher's `-c`
         while traceback and traceback.tb_frame.f_globals.get("__package__") == __package__:
             traceback = traceback.tb_next
         sys.excepthook = hook

@@ -98,6 +98,7 @@ class Attempt:
     reason: str = ""
     process: Process | None = None  # the one that wrote this; None for an attempt that is known only from manifests
     earlier: Earlier | None = None
+    diverged_at: int | None = None  # the first step at which it was seen to have diverged
 
     @property
     def last(self) -> Point:

@@ -16,6 +16,7 @@ Kind = Literal[
     "fell_back",
     "saved",
     "save_failed",
+    "diverged",
     "pruned",
     "repaired",
     "mirrored",

@@ -25,12 +25,12 @@ class Restart:
 
 
 @dataclass(frozen=True)
-class History:
+class AttemptHistory:
     attempts: list[Attempt]  # oldest first, and each with an ending
     earlier: Earlier | None
 
     @staticmethod
-    def of(recorded: Sequence[Attempt], commits: Sequence[Commit], now: float) -> "History":
+    def of(recorded: Sequence[Attempt], commits: Sequence[Commit], now: float) -> "AttemptHistory":
         """Both are oldest first. The commits fill in what the record lacks."""
         summaries = [each.earlier for each in recorded if each.earlier]
         earlier = max(summaries, key=lambda summary: summary.until, default=None)
@@ -42,7 +42,7 @@ class History:
         if ours and not ours[-1].ending and is_running(ours[-1], now):
             ended[-1] = replace(ours[-1], ending=attempts.RUNNING)
         ended[:-1] = [_up_to_its_successor(*pair) for pair in pairwise(ended)]
-        return History(ended, earlier if len(ours) == len(found) else None)
+        return AttemptHistory(ended, earlier if len(ours) == len(found) else None)
 
     @property
     def began(self) -> float:

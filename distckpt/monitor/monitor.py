@@ -8,6 +8,8 @@ from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import replace
 from typing import Any, Literal
 
+from distckpt.errors import DivergedError
+from distckpt.format.manifest import Commit
 from distckpt.monitor import attempts
 from distckpt.monitor.attempts import Attempt, Costs, Point
 from distckpt.monitor.events import CallbackThread, Event, Kind
@@ -29,8 +31,8 @@ CLOSE_SECONDS, FAILURE_SECONDS, HURRIED_SECONDS = 10.0, 2.0, 0.2
 class Monitor:
     """Turns each event into stats, a log line on rank 0, a call of `on_event`, and the record of the attempt.
 
-    Nothing here is collective. Any thread may call `emit`, `peer_lost` and `close_in_a_hurry`, and use `stats` and the
-    meters. The other methods are for the caller's thread.
+    Nothing here is collective. Any thread may call `emit`, `diverged`, `peer_lost` and `close_in_a_hurry`, and use
+    `stats` and the meters. The other methods are for the caller's thread.
 
     A program that only reads must write nothing, so an attempt's record begins at its first completed step. Nor does
     it go to a mirror until that is known to hold this run.
@@ -48,6 +50,7 @@ class Monitor:
         self._closed = False
         self._peer_is_lost = threading.Lock()
         self._step = 0  # the last that is known to be complete
+        self._diverged_step: int | None = None  # the last that was reported since the last resume
         self._loading_since = 0.0
         self._saving_thread: int | None = None
 
@@ -82,12 +85,19 @@ class Monitor:
         if self._peer_is_lost.acquire(blocking=False):
             self.emit("peer_lost", self._step, reason=reason)
 
+    def diverged(self, error: DivergedError) -> None:
+        """A save that is written from a snapshot finds out what the snapshot has."""
+        with self._lock:
+            is_news, self._diverged_step = self._diverged_step != error.step, error.step
+        if is_news and error.step is not None:
+            self.emit("diverged", error.step, parameters=list(error.parameters))
+
     # Resuming
 
     @contextmanager
     def loading(self) -> Iterator[None]:
         """Around a resume or a load, which ends in `found`, `found_snapshot` or `resumed`."""
-        self._loading_since = time.perf_counter()
+        self._loading_since, self._diverged_step = time.perf_counter(), None
         if self._recorder and not self._next_attempt:
             self._began = time.time()
         with self._progress("Resuming", self._run.group.reading):
@@ -97,13 +107,14 @@ class Monitor:
         """The outcome of a resume from the run's checkpoints."""
         catalog, commit = found.catalog, found.commit
         self._continue_in(catalog, lineage)
+        step = commit.step if commit else 0
+        passed_over = [*_unreadable_after(catalog, step), *_diverged_after(catalog, commit)] if wanted_newest else []
+        if reasons := [*passed_over, *found.lost.values()]:
+            self.emit("fell_back", step, reasons=reasons)
         if not commit:
             seconds = self._loaded(0, "start", lineage)
             self.emit("started", 0, directory=self._run.storage.url, seconds=seconds, restarts=lineage.restarts)
             return
-        unreadable = _unreadable_after(catalog, commit.step) if wanted_newest else []
-        if reasons := [*unreadable, *found.lost.values()]:
-            self.emit("fell_back", commit.step, reasons=reasons)
         on_disks = any(self._run.places[place].tier == DIRECTORY for place in catalog.manifest_holders(commit))
         self.resumed(commit.step, self._run.info(catalog, commit).path, "directory" if on_disks else "mirror", lineage)
 
@@ -226,7 +237,7 @@ class Monitor:
         with self._lock:
             if self._recorder:
                 self._recorder.close(attempts.RESUMED_AGAIN, "", 0)
-            self._recorder = Recorder(attempt, first, self.stats, self._storages)
+            self._recorder = Recorder(attempt, first, self.stats, self._storages, self._recorder)
 
     def _mirror_is_ours(self) -> None:
         """With the lock held."""
@@ -234,6 +245,11 @@ class Monitor:
             self._storages.append(mirror := self._unproven_mirrors.pop())
             if self._recorder:
                 self._recorder.also_write_to(mirror)
+
+
+def _diverged_after(catalog: Catalog, resumed: Commit | None) -> list[str]:
+    newer = (commit for commit in catalog.commits if not resumed or commit.order > resumed.order)
+    return [f"step {commit.step} has diverged" for commit in newer if commit.diverged]
 
 
 def _unreadable_after(catalog: Catalog, step: int) -> list[str]:

@@ -11,14 +11,14 @@ from matplotlib.ticker import MaxNLocator, StrMethodFormatter
 
 from distckpt.monitor import attempts
 from distckpt.monitor.attempts import Attempt, Point
-from distckpt.monitor.history import CRASHES, History, training_began
+from distckpt.monitor.history import CRASHES, AttemptHistory, training_began
 
 # Colours that stay apart for colour-blind eyes. Each mark has a shape of its own as well.
 _BLUE, _GREEN, _RED, _ORANGE, _PURPLE, _GREY = "#0072b2", "#009e73", "#d55e00", "#e69f00", "#cc79a7", "#999999"
 _MANY_MARKS = 60
 
 
-def draw(history: History, title: str) -> Figure:
+def draw(history: AttemptHistory, title: str) -> Figure:
     """`title` is shown as it is, never as mathematics."""
     figure = Figure(figsize=(10, 5.5), dpi=130, layout="constrained")
     chart = _Chart(figure.add_subplot(), history.attempts)

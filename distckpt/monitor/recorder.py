@@ -12,10 +12,11 @@ from distckpt.background import spawn
 from distckpt.monitor import attempts
 from distckpt.monitor.attempts import Attempt, Costs, Earlier, Point
 from distckpt.monitor.events import Event
-from distckpt.monitor.history import History
+from distckpt.monitor.history import AttemptHistory
 from distckpt.monitor.liveness import KEEPALIVE_SECONDS, this_process
 from distckpt.monitor.stats import Stats
-from distckpt.storage import Storage, redact
+from distckpt.redaction import redact
+from distckpt.storage import Storage
 
 LOCAL_SECONDS, REMOTE_SECONDS = 1.0, 3.0  # the least between two writes
 MAX_POINTS = 100
@@ -61,7 +62,10 @@ class Recorder:
     only missed by the report.
     """
 
-    def __init__(self, attempt: Attempt, first: Point, stats: Stats, storages: Sequence[Storage]) -> None:
+    def __init__(
+        self, attempt: Attempt, first: Point, stats: Stats, storages: Sequence[Storage], previous: "Recorder | None"
+    ) -> None:
+        """`previous` is the closed record of the attempt before this one, in the same process."""
         self._position = first  # the last completed step
         self._counts_steps = attempt.counts_steps
         self._attempt = attempt
@@ -72,7 +76,12 @@ class Recorder:
         self._progress.add(first)
         self._durable_seconds = 0.0
         self._lock = threading.Lock()
-        self._files = [_RecordFile(storage, self._current) for storage in storages]
+        last_writes = previous.last_writes() if previous else {}
+        self._files = [_RecordFile(storage, self._current, last_writes.get(storage.url)) for storage in storages]
+
+    def last_writes(self) -> dict[str, "Future[None]"]:
+        """By folder."""
+        return {file.url: file.done for file in self._files}
 
     def also_write_to(self, storage: Storage) -> None:
         self._files = [*self._files, _RecordFile(storage, self._current)]
@@ -87,6 +96,11 @@ class Recorder:
                 self._saved.add(Point(event.time, event.step))
                 self._durable_seconds += event.details["durable_seconds"]
             self._mark_changed()
+        elif event.kind == "diverged" and self._attempt.diverged_at is None:
+            with self._lock:
+                self._attempt = replace(self._attempt, diverged_at=event.step)
+            for file in self._files:
+                file.write_now()
         elif event.kind == "preempted":
             reason = event.details["reason"]
             self._end(attempts.STOPPED if reason == "request" else attempts.PREEMPTED, reason)
@@ -134,15 +148,18 @@ class _RecordFile:
     A change is written at once unless the last write was a moment ago. So where steps are slow, each is recorded.
     """
 
-    def __init__(self, storage: Storage, current: Callable[[], Attempt]) -> None:
+    def __init__(self, storage: Storage, current: Callable[[], Attempt], after: "Future[None] | None" = None) -> None:
+        """It waits for `after`, or it would take that write's temporary file for what a killed job has left."""
+        self.url = storage.url
         self._storage = storage
+        self._after = after
         self._current = current
         self._changed, self._urgent = threading.Event(), threading.Event()
         self._closed = False
         self._earlier: Earlier | None = None
         self._is_first_write = True
         self._has_made_room = False
-        self._done = spawn(self._keep_up_to_date)
+        self.done = spawn(self._keep_up_to_date)
 
     def mark_changed(self) -> None:
         if not self._changed.is_set():  # which takes no lock, and is all that most steps do
@@ -155,10 +172,12 @@ class _RecordFile:
     def close(self) -> "Future[None]":
         self._closed = True
         self.write_now()
-        return self._done
+        return self.done
 
     def _keep_up_to_date(self) -> None:
         self._process = this_process()
+        if self._after:
+            wait([self._after])
         while True:
             self._changed.clear()
             self._urgent.clear()
@@ -200,7 +219,7 @@ class _RecordFile:
         if len(files) > MAX_FILES:
             recorded = attempts.read_attempts([self._storage])
             kept = recorded[-FILES_AFTER_FOLDING:] or [attempt]
-            self._earlier = History.of(recorded, [], time.time()).before(kept[0].began)
+            self._earlier = AttemptHistory.of(recorded, [], time.time()).before(kept[0].began)
             self._write(attempt, durable=True)
             to_remove += sorted(set(files) - {each.file for each in kept})
         for name in to_remove:

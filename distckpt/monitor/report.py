@@ -9,20 +9,20 @@ from distckpt.errors import CheckpointNotFoundError
 from distckpt.monitor import attempts
 from distckpt.monitor.advice import alternatives, seconds_lost_to_saves
 from distckpt.monitor.attempts import Attempt, read_attempts
-from distckpt.monitor.history import History, Restart
+from distckpt.monitor.history import AttemptHistory, Restart
 from distckpt.run.catalog import Catalog
 from distckpt.run.run import Run
 
 
-def read_history(run: Run, catalog: Catalog) -> History:
+def read_history(run: Run, catalog: Catalog) -> AttemptHistory:
     recorded = read_attempts(folder.storage for folder in run.folders.values())
-    history = History.of(recorded, catalog.all_commits, time.time())
+    history = AttemptHistory.of(recorded, catalog.all_commits, time.time())
     if not history.attempts:
         raise CheckpointNotFoundError(f"{run.where} holds no checkpoint and no record of an attempt")
     return history
 
 
-def summarize(history: History) -> dict[str, Any]:
+def summarize(history: AttemptHistory) -> dict[str, Any]:
     """A sum is None if nothing is known of it. `complete` is false if it covers only some of the attempts."""
     totals, restarts, last = history.totals(), history.restarts(), history.attempts[-1]
     recorded = [attempt for attempt in history.attempts if attempt.process]
@@ -69,6 +69,7 @@ def _attempt(attempt: Attempt) -> dict[str, Any]:
         "saves": attempt.costs.saves,
         "ending": attempt.ending,
         "reason": attempt.reason,
+        "diverged_at": attempt.diverged_at,
     }
 
 

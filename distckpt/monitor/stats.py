@@ -43,6 +43,8 @@ class Stats:
                 self.add(saves=1)
             case "save_failed":
                 self.add(failed_saves=1)
+            case "diverged":
+                self.set(diverged_step=event.step)
             case "mirrored":
                 newest = max(event.step, self.read().get("mirrored_step", 0))  # older ones may follow the newest
                 self.set(mirrored_step=newest, mirror_seconds=details["seconds"])

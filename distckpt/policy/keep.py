@@ -33,8 +33,12 @@ class Keep:
         if (self.best or self.metric is not None or self.mode) and not (self.metric and self.mode):
             raise ValueError("Ranking needs both a metric and a mode, as in Keep(best=1, metric='loss', mode='min')")
 
+    @property
+    def keeps_all(self) -> bool:
+        return not (self.last or self.every or self.best)
 
-class Saved(Protocol):
+
+class Candidate(Protocol):
     @property
     def step(self) -> int: ...
     @property
@@ -51,14 +55,14 @@ def positive_int(name: str, value: object) -> int:
     return int(value)
 
 
-def best(checkpoints: Sequence[Saved], metric: str, mode: str) -> list[int]:
+def best(checkpoints: Sequence[Candidate], metric: str, mode: str) -> list[int]:
     """Best first. A missing or NaN metric is not ranked, and a tie goes to the earlier commit."""
     scores = [saved.metrics.get(metric, math.nan) for saved in checkpoints]
     ranked = (index for index, score in enumerate(scores) if not math.isnan(score))
     return sorted(ranked, key=scores.__getitem__, reverse=mode == "max")
 
 
-def protected(keep: Keep | None, checkpoints: Sequence[Saved]) -> set[int]:
+def protected(keep: Keep | None, checkpoints: Sequence[Candidate]) -> set[int]:
     """Those that are pinned, best or due by `every`: a newer checkpoint does not stand in for them."""
     keep = keep or Keep()
     chosen = {i for i, saved in enumerate(checkpoints) if saved.pinned or (keep.every and saved.step % keep.every == 0)}
@@ -67,13 +71,13 @@ def protected(keep: Keep | None, checkpoints: Sequence[Saved]) -> set[int]:
     return chosen
 
 
-def kept(keep: Keep | None, checkpoints: Sequence[Saved], damaged: Collection[int] = ()) -> set[int]:
+def kept(keep: Keep | None, checkpoints: Sequence[Candidate], damaged: Collection[int] = ()) -> set[int]:
     """Those that stay.
 
-    A damaged one takes no slot from a good one. It stays for as long as it would if it were good, because its files
+    A damaged one takes no place from a good one. It stays for as long as it would if it were good, because its files
     may be on a node that is away.
     """
-    if keep is None or not (keep.last or keep.every or keep.best):
+    if keep is None or keep.keeps_all:
         return set(range(len(checkpoints)))
 
     good = [index for index in range(len(checkpoints)) if index not in damaged]

@@ -21,12 +21,22 @@ class CheckpointInfo:
     nbytes: int
     metrics: dict[str, float]
     pinned: bool
+    diverged: bool = False  # a parameter had turned NaN or infinite
+    rolled_back: bool = False  # the run has since gone on from an earlier checkpoint
 
     @staticmethod
-    def of(commit: Commit, path: str) -> "CheckpointInfo":
-        created = datetime.fromtimestamp(commit.created, timezone.utc)
-        metrics = dict(commit.metrics)
-        return CheckpointInfo(commit.step, path, created, commit.world_size, commit.nbytes, metrics, commit.pinned)
+    def of(commit: Commit, path: str, *, rolled_back: bool = False) -> "CheckpointInfo":
+        return CheckpointInfo(
+            step=commit.step,
+            path=path,
+            created=datetime.fromtimestamp(commit.created, timezone.utc),
+            world_size=commit.world_size,
+            nbytes=commit.nbytes,
+            metrics=dict(commit.metrics),
+            pinned=commit.pinned,
+            diverged=commit.diverged,
+            rolled_back=rolled_back,
+        )
 
 
 class Catalog:
@@ -98,7 +108,7 @@ class Catalog:
         return all(self.holders(commit))
 
     def line(self) -> list[Commit]:
-        """What a resume may take, newest first: never a commit that a rollback abandoned."""
+        """What a resume may take, newest first: never a commit that has diverged, or that a rollback abandoned."""
         self.check_readable()
         runs = {commit.run: commit.step for commit in self.all_commits}
         if len(runs) > 1:
@@ -110,14 +120,16 @@ class Catalog:
         commits = self.all_commits[::-1]
         while self.problems and commits and self.labels[commits[0].id].abandoned:
             commits.pop(0)
-        diverged = {commit.id for commit in self.diverged()}
-        return [commit for commit in commits if commit.id not in diverged and not abandons(commits[0], commit)]
+        passed_over = {commit.id for commit in self.rivals()}
+        if "" not in self.names:  # whoever names a step folder means that checkpoint
+            passed_over.update(commit.id for commit in commits if commit.diverged)
+        return [commit for commit in commits if commit.id not in passed_over and not abandons(commits[0], commit)]
 
     def current_line(self) -> list[Commit]:
         """The line without the commits whose step was saved again, oldest first. "best" is chosen among these."""
         return [commit for commit in reversed(self.line()) if self.latest[commit.run, commit.step] is commit]
 
-    def diverged(self) -> list[Commit]:
+    def rivals(self) -> list[Commit]:
         """Commits that the newest one's line never knew, made on disks that were apart from it."""
         by_id = {commit.id: commit for commit in self.all_commits}
         ours: dict[int, str | None] = {}
@@ -130,6 +142,10 @@ class Catalog:
             for commit in by_id.values()
             if head and ours.get(commit.sequence, commit.id) != commit.id and not abandons(head, commit)
         ]
+
+    def is_rolled_back(self, commit: Commit) -> bool:
+        newest = self.all_commits[-1]
+        return newest.run == commit.run and abandons(newest, commit)
 
     def at_step(self, step: int, where: str) -> list[Commit]:
         """The commits of a step, newest first."""

@@ -21,7 +21,7 @@ TOKENIZER = "distckpt-tokenizer.zip"  # beside the step folders. One file change
 MAX_TOKENIZER_BYTES = 1 << 30
 _STEP = re.compile(r"step-[0-9]{8,}")
 _SHARD = re.compile(r"([0-9a-f]{8})-([0-9]{5}|[1-9][0-9]{5,6})\.safetensors")
-_TEMPORARY = re.compile(rf"(manifest\.json|labels\.json|{_SHARD.pattern})\.[0-9a-f]{{8}}\.tmp")
+_TEMPORARY = re.compile(rf"(manifest\.json|labels\.json|first|{_SHARD.pattern})(\.[0-9a-f]{{8}}\.tmp)+")
 _REMOTE_THREADS = 16
 _LABEL_ATTEMPTS = 5
 _EUCLEAN = 117  # what ext4 and XFS report for a damaged inode
@@ -41,6 +41,11 @@ def inside(folder: str, name: str) -> str:
 
 def shard_name(folder: str, checkpoint: str, number: int) -> str:
     return inside(folder, f"{checkpoint}-{number:05d}.safetensors")
+
+
+def first_save_mark(checkpoint: str) -> str:
+    """The name of an empty file beside the shards of a first save, until its commit."""
+    return f"first.{checkpoint}.tmp"
 
 
 def is_damage(error: BaseException, remote: bool) -> bool:
@@ -137,6 +142,11 @@ class RunFolder:
         """Spare the next look from parsing a manifest that was just written."""
         if item := self.storage.list(folder).get(MANIFEST):
             self._parsed[folder] = item, commit, sizes
+
+    def remove_first_save_mark(self, folder: str, checkpoint: str) -> None:
+        """After the manifest is written. One that stays goes with the next orphans."""
+        with suppress(OSError):
+            self.storage.remove(inside(folder, first_save_mark(checkpoint)))
 
     def update_labels(self, folder: str, labels: Labels) -> None:
         """Merge `labels` into the file as it is now, since another process may have changed it."""

@@ -157,9 +157,7 @@ def delete_orphans(run: Run, catalog: Catalog, spared: Collection[str] = ()) -> 
                 if _may_clear(found, name, None):
                     orphans = _ids_in(found).difference(catalog.folders, spared)
                     with _noting_failure(failures, run.folders[disk].storage.path(name)):
-                        for file in found.temporary:
-                            run.folders[disk].storage.remove(inside(name, file))
-                        _remove_files(run, disk, name, found, orphans)
+                        _remove_files(run, disk, name, found, orphans, found.temporary)
         return failures
 
     if not names:
@@ -211,13 +209,17 @@ def _ids_in(found: StepFolder) -> set[str]:
     return {*found.shards, found.labels.id} if found.labels else set(found.shards)
 
 
-def _remove_files(run: Run, disk: int, name: str, found: StepFolder, checkpoints: set[str]) -> None:
+def _remove_files(
+    run: Run, disk: int, name: str, found: StepFolder, checkpoints: set[str], temporary: Collection[str] = ()
+) -> None:
     """The shards and labels of these checkpoints, and the folder if that empties it."""
     folder = run.folders[disk]
     for checkpoint in sorted(checkpoints):
         for number in found.shards.get(checkpoint, ()):
             folder.storage.remove(shard_name(name, checkpoint, number))
             run.group.report_progress()
+    for file in temporary:  # after the shards, since one may be the mark of a first save
+        folder.storage.remove(inside(name, file))
     if checkpoints:
         folder.remove_labels_of(name, checkpoints)
     if name and (found.commit is None or found.commit.id in checkpoints):

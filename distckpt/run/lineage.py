@@ -4,8 +4,8 @@ import hashlib
 from collections.abc import Collection
 from dataclasses import dataclass, replace
 
-from distckpt.errors import CheckpointError
-from distckpt.format.manifest import Commit
+from distckpt.errors import CheckpointError, MirrorTakenError
+from distckpt.format.manifest import Commit, Job
 from distckpt.run.catalog import Catalog
 
 
@@ -26,11 +26,18 @@ class Lineage:
     lost: frozenset[str] = frozenset()  # the commits that could not be read
     restarts: int = 0
     trained_seconds: float = 0.0  # before this attempt
+    skipped: frozenset[str] = frozenset()  # the entries that the last resume was told to skip
+    job: Job | None = None  # if it has rolled the run back
 
     @property
     def has_saved(self) -> bool:
         """Whether the head was committed since the last resume."""
         return self.head is not None and self.head.sequence > (self.resumed_at or 0)
+
+    @property
+    def is_first_save(self) -> bool:
+        """Whether the next commit may be the only one in its directory."""
+        return self.head is None
 
     def resumed(self, catalog: Catalog, commit: Commit | None, lost: Collection[str] = ()) -> "Lineage":
         """The lineage that continues from `commit`, or with None starts afresh."""
@@ -70,6 +77,10 @@ class Lineage:
         earlier, reached = (self.head.abandoned, self.head.sequence) if self.head else ((), 0)
         return (*earlier, (reached + 1, self.highest)) if self.highest > reached else earlier
 
+    def given_up(self, entries: Collection[str]) -> tuple[str, ...]:
+        """For the next commit, which has these entries: those that the user has said need not be kept."""
+        return tuple(sorted(self.skipped.union(self.head.given_up if self.head else ()).difference(entries)))
+
     def check_directory(self, catalog: Catalog, where: str, *, saving: int | None = None) -> None:
         """Refuse to write where something else has: going on would bury that work, and retention would delete it."""
         catalog.check_readable()
@@ -89,12 +100,19 @@ class Lineage:
 
     def check_mirror(self, catalog: Catalog, where: str) -> None:
         """Like `check_directory`. A mirror that was down at the resume may hold older commits of this run, unseen."""
-        if self.resumed_at is None:
-            return self.check_directory(catalog, where)
         catalog.check_readable()
-        foreign = [each for each in self._foreign(catalog) if each.run != self.run or each.sequence > self.resumed_at]
-        if foreign:
-            raise CheckpointError(
+        foreign = self._foreign(catalog)
+        if self.resumed_at is None:
+            is_taken = bool(foreign or (catalog.problems and not self.known))
+        else:  # a resume of a named step sees another run's commits, and does not make them its own
+            is_taken = bool(catalog.commits) and not foreign and all(each.run != self.run for each in catalog.commits)
+        if is_taken:
+            raise MirrorTakenError(
+                f"{where} already has checkpoints, which this job neither made nor resumed. Call resume() first, "
+                "or give this run a mirror of its own"
+            )
+        if foreign := [each for each in foreign if each.run != self.run or each.sequence > (self.resumed_at or 0)]:
+            raise MirrorTakenError(
                 f"{where} has a checkpoint of step {foreign[-1].step} that this job did not see when it resumed, so "
                 "nothing is uploaded. If the mirror was down then, restart the job; else another job writes there"
             )

@@ -40,7 +40,7 @@ class Replicated:
 
 
 @dataclass(frozen=True)
-class _Transfer:
+class _ShardTransfer:
     number: int
     source: int  # a place
     disk: int
@@ -122,7 +122,7 @@ class _Holdings:
             self._spoilt.add((number, disk))
             self.good[number] = [other for other in self.good[number] if self._places[other].disk != disk]
 
-    def mark_copied(self, transfer: _Transfer) -> None:
+    def mark_copied(self, transfer: _ShardTransfer) -> None:
         self._spoilt.discard((transfer.number, transfer.disk))
         # Only the host that wrote the file is sure to see it.
         self.good[transfer.number].append(self._place_of(transfer.receiver, transfer.disk))
@@ -133,7 +133,7 @@ class _Holdings:
         overwritable = any(disk in self.targets for _, disk in self._spoilt)
         return bool(self.without_manifest) or overwritable or any(map(self._is_short, range(len(self.good))))
 
-    def plan(self, shards: Collection[Shard]) -> list[_Transfer]:
+    def plan(self, shards: Collection[Shard]) -> list[_ShardTransfer]:
         """The same on all ranks. A damaged file is written over, or it would count as a copy at the next resume."""
         sources = {number: self._source(number) for number, places in enumerate(self.good) if places}
         senders = {number: _one_of(self._places[place].ranks, number) for number, place in sources.items()}
@@ -163,18 +163,18 @@ class _Holdings:
         places = [place for place in self.good[number] if self._places[place].tier == fastest]
         return places[number % len(places)]
 
-    def _route(self, copy: Copy, source: int) -> _Transfer:
+    def _route(self, copy: Copy, source: int) -> _ShardTransfer:
         if both := self._places[source].ranks & self._places[self._place_of(copy.receiver, copy.disk)].ranks:
             rank = _one_of(both, copy.number)
-            return _Transfer(copy.number, source, copy.disk, rank, rank)
-        return _Transfer(copy.number, source, copy.disk, copy.sender, copy.receiver)
+            return _ShardTransfer(copy.number, source, copy.disk, rank, rank)
+        return _ShardTransfer(copy.number, source, copy.disk, copy.sender, copy.receiver)
 
     def _place_of(self, rank: int, disk: int) -> int:
         return next(index for index, place in enumerate(self._places) if place.disk == disk and place.ranks >> rank & 1)
 
 
 def _carry_out(
-    stored: StoredCheckpoint, transfers: list[_Transfer], folder: str, on_bytes: Callable[[int], None]
+    stored: StoredCheckpoint, transfers: list[_ShardTransfer], folder: str, on_bytes: Callable[[int], None]
 ) -> list[_BadSource]:
     """This rank's transfers. Returns the sources that were damaged, and raises any other failure."""
     run, group = stored.run, stored.run.group
@@ -193,8 +193,16 @@ def _carry_out(
             kind = CorruptCheckpointError if is_damage(error, storage.remote) else CheckpointError
             raise kind(f"cannot read {storage.path(file)}: {error}") from error
 
-    def copy_directly(transfer: _Transfer) -> None:
-        storages[transfer.disk].write(name(transfer.number), read(transfer.number))
+    def copy_directly(transfer: _ShardTransfer) -> None:
+        storage, number = storages[transfer.disk], transfer.number
+        if storage is run.folders[transfer.source].storage and stored.shard_name(number) != name(number):
+            # A written snapshot becomes a checkpoint. A hard link needs no room, which the disk may not have.
+            for _ in read(number):
+                pass
+            storage.remove(name(number))
+            storage.duplicate(stored.shard_name(number), name(number))
+        else:
+            storage.write(name(number), read(number))
 
     threads = Workers("copy", THREADS)
     direct = [transfer for transfer in transfers if transfer.sender == transfer.receiver == group.rank]
@@ -224,6 +232,8 @@ def _publish(stored: StoredCheckpoint, holdings: _Holdings) -> None:
             folder.update_labels(name, labels)
         if takes_manifest:
             folder.storage.write(inside(name, MANIFEST), [stored.raw_manifest])
+            if found.temporary:
+                folder.remove_first_save_mark(name, commit.id)
 
 
 def _may_take_manifest(found: StepFolder, commit: Commit) -> bool:

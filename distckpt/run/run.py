@@ -105,7 +105,7 @@ class Run:
         """With the path of this rank's own copy, if it has one."""
         place = min(catalog.manifest_holders(commit), key=lambda index: (index not in self.folders, index))
         path = f"{self.places[place].url.rstrip('/')}/{catalog.folders[commit.id]}"
-        return CheckpointInfo.of(commit, path.rstrip("/"))
+        return CheckpointInfo.of(commit, path.rstrip("/"), rolled_back=catalog.is_rolled_back(commit))
 
     def survey(self) -> Catalog:
         """Every step folder, as each host sees it. One rank lists each place, and all ranks get the same catalog."""

@@ -20,6 +20,7 @@ from distckpt.errors import (
 from distckpt.format.manifest import Commit
 from distckpt.policy import best
 from distckpt.run.catalog import Catalog
+from distckpt.run.first_save import check_for_lost_manifests
 from distckpt.run.folder import shard_name
 from distckpt.run.run import DIRECTORY, Run
 from distckpt.run.stored import Damage, StoredCheckpoint
@@ -70,6 +71,9 @@ def choose(catalog: Catalog, step: Step, ranked_by: Ranking | None, where: str) 
     commits = candidates(catalog, step, ranked_by, where)
     if not commits and catalog.problems:
         raise CorruptCheckpointError(catalog.problems[0])
+    if not commits and catalog.commits:
+        last = catalog.commits[-1].step
+        raise CheckpointNotFoundError(f"{where} has no sound checkpoint: step {last} has diverged. Name it to use it")
     if not commits:
         raise CheckpointNotFoundError(f"{where} has no checkpoint that distckpt committed")
     commit = next(filter(catalog.is_whole, commits), commits[0])
@@ -99,7 +103,7 @@ class Found(Generic[T]):
     """The outcome of `find`."""
 
     catalog: Catalog
-    commit: Commit | None = None  # None only if there is no history at all
+    commit: Commit | None = None  # None if there is no history, or all of it has diverged
     result: T | None = None
     lost: dict[str, str] = field(default_factory=dict)  # the commits passed over: id -> why
     damaged: Damage = field(default_factory=dict)  # among the copies of the chosen one's shards
@@ -171,6 +175,7 @@ def _first_usable(run: Run, step: Step, ranked_by: Ranking | None, use: Callable
                         + "\n  ".join(reasons[:20])
                         + "\nBring back the missing disks or files, or start afresh with resume(step=0)"
                     )
+                check_for_lost_manifests(catalog, run.where)
                 return found
     raise _too_fast(run)
 
@@ -189,5 +194,5 @@ def _warn_about_damage(found: Found[T], commit: Commit) -> None:
     }
     for damage in (*found.damaged.values(), *sorted(cut)):
         log.warning("Using another copy: %s", damage)
-    if steps := [other.step for other in catalog.diverged() if other.run == commit.run]:
+    if steps := [other.step for other in catalog.rivals() if other.run == commit.run]:
         log.warning("Disks that were apart hold rival lines of this run: passing over steps %s", steps)

@@ -2,6 +2,8 @@
 
 import ctypes
 import logging
+import os
+import weakref
 from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from functools import cache
@@ -9,9 +11,45 @@ from typing import Any
 
 import torch
 
+# Page-locked by one call, which holds up the CUDA calls of all ranks on the node. Some kernels refuse over 2 GB.
+LOCK_BYTES = 256 << 20
+Marks = dict[torch.device, Any]  # an event on each GPU
+_Parts = dict[int, tuple[int, torch.device]]  # by address: the bytes that are locked, and through which GPU
 
-def page_lock(address: int, nbytes: int, device: torch.device) -> bool:
-    """Lock exactly these bytes, where `pin_memory` would round up to a power of two."""
+
+class PageLocks:
+    """Page-locks the start of one mapping, in parts. For one thread at a time.
+
+    The mapping stays until all is unlocked, which happens at the latest when this object is freed. Otherwise CUDA would
+    send the copies for the next mapping at that address to the old pages.
+    """
+
+    def __init__(self, memory: memoryview) -> None:
+        self._address = ctypes.addressof(ctypes.c_char.from_buffer(memory))
+        self._parts: _Parts = {}
+        self._was_refused = False
+        weakref.finalize(self, _unlock_all, self._parts, memory, os.getpid()).atexit = False
+
+    @property
+    def nbytes(self) -> int:
+        return sum(nbytes for nbytes, _ in self._parts.values())
+
+    def resize(self, nbytes: int, device: torch.device | None) -> None:
+        """Have exactly the first `nbytes` locked, or none without a GPU. `pin_memory` would round up."""
+        wanted: _Parts = {}
+        if device and device.type == "cuda":
+            starts = range(0, nbytes, LOCK_BYTES)
+            wanted = {self._address + start: (min(LOCK_BYTES, nbytes - start), device) for start in starts}
+        for address in [address for address, part in self._parts.items() if wanted.get(address) != part]:
+            _unlock(address, self._parts.pop(address)[1])
+        for address, part in wanted.items():
+            if address not in self._parts and not self._was_refused:
+                self._was_refused = not _lock(address, *part)
+                if not self._was_refused:
+                    self._parts[address] = part
+
+
+def _lock(address: int, nbytes: int, device: torch.device) -> bool:
     with _beside_graph_capture(), torch.cuda.device(device):  # or this thread would make a context on GPU 0
         status = int(torch.cuda.cudart().cudaHostRegister(address, nbytes, 1))  # 1: for every device
         if status:
@@ -22,9 +60,15 @@ def page_lock(address: int, nbytes: int, device: torch.device) -> bool:
     return not status
 
 
-def page_unlock(address: int, device: torch.device) -> None:
+def _unlock(address: int, device: torch.device) -> None:
     with _beside_graph_capture(), torch.cuda.device(device):
         torch.cuda.cudart().cudaHostUnregister(address)
+
+
+def _unlock_all(parts: _Parts, mapping: memoryview, owner: int) -> None:
+    """It takes the mapping only to keep it until now. A forked child has neither the pages nor the use of CUDA."""
+    for address, (_, device) in parts.items() if os.getpid() == owner else ():
+        _unlock(address, device)
 
 
 @contextmanager
@@ -39,13 +83,45 @@ def _beside_graph_capture() -> Iterator[None]:
         yield
 
 
-def mark(devices: Iterable[torch.device]) -> dict[torch.device, Any]:
-    """The point that training has reached on each GPU. Call it on the training thread."""
+def mark(devices: Iterable[torch.device]) -> Marks:
+    """The point that this thread's work has reached on each GPU."""
     return {device: torch.cuda.current_stream(device).record_event() for device in devices if device.type == "cuda"}
 
 
+def has_reached(marks: Marks) -> bool:
+    """Any thread may ask, and it does not wait. A GPU that has failed counts as done: training will raise that."""
+    with suppress(RuntimeError):
+        for device, event in marks.items():
+            with _beside_graph_capture(), torch.cuda.device(device):
+                if not event.query():
+                    return False
+    return True
+
+
+def wait_for(marks: Marks) -> None:
+    for event in marks.values():
+        event.synchronize()
+
+
+def is_capturing() -> bool:
+    """Whether this thread is recording a CUDA graph."""
+    return torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing()
+
+
+def copy_all(targets: list[torch.Tensor], sources: list[torch.Tensor]) -> None:
+    """Queue the copies, with no Python between them."""
+    with torch.no_grad():
+        torch._foreach_copy_(targets, sources, non_blocking=True)
+
+
+def let_others_copy(device: torch.device) -> None:
+    """A GPU serves one stream's copies until a kernel interrupts them, and training's `.item()` would wait for all."""
+    with suppress(torch.OutOfMemoryError):
+        torch.zeros(1, device=device)
+
+
 @contextmanager
-def side_streams(marks: dict[torch.device, Any]) -> Iterator[None]:
+def side_streams(marks: Marks) -> Iterator[None]:
     """Copies made inside begin after the marks, run beside whatever training does next, and have ended on leaving."""
     with ExitStack() as stack:
         if marks:
@@ -74,6 +150,10 @@ class QueuedWork:
             done.record(torch.cuda.current_stream(device))
             self._spans.append((now, done))
 
+    @property
+    def is_running(self) -> bool:
+        return not all(done.query() for _, done in self._spans)
+
     def seconds(self) -> float:
         """How long they went on running. 0 if they still are: then nothing has waited for them."""
         ended = [now.elapsed_time(done) / 1000 for now, done in self._spans if now.query() and done.query()]
@@ -82,5 +162,5 @@ class QueuedWork:
 
 @cache
 def _stream(device: torch.device, purpose: str) -> Any:
-    """One for each device and purpose."""
-    return torch.cuda.Stream(device)
+    """One for each device and purpose. Its few kernels go ahead of training's, so that no copy waits for those."""
+    return torch.cuda.Stream(device, priority=-1)

@@ -5,10 +5,10 @@ from typing import Any
 
 import torch
 
-from distckpt.state import internals
 from distckpt.state.live import holders_in
-from distckpt.state.tensors import is_dtensor
 from distckpt.state.wrappers import Trainable
+from distckpt.tensors import internals
+from distckpt.tensors.sharding import is_dtensor
 
 
 def has_optimizer_state(state: Mapping[str, object]) -> bool:

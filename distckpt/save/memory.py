@@ -53,16 +53,17 @@ def fits(needed: int, available: int) -> bool:
     return needed <= 0.75 * available
 
 
-def bounded_shard_bytes(needed: int, available: int, ranks: int) -> int | None:
-    """None if a host's `ranks` can have the `needed` bytes; else the size of the two shards that each may hold."""
-    return None if fits(needed, available) else max(1 << 20, min(64 << 20, available // (8 * ranks)))
+def bounded_shard_bytes(available: int, ranks: int) -> int:
+    """The size of the two shards that each of a host's `ranks` may hold, if all their shards do not fit."""
+    return max(1 << 20, min(64 << 20, available // (8 * ranks)))
 
 
 class Region:
     """Memory for one shard, laid out as its file will be."""
 
-    def __init__(self, memory: memoryview) -> None:
+    def __init__(self, memory: memoryview, offset: int = 0) -> None:
         self.memory = memory
+        self.offset = offset  # in its mapping
         self.address = ctypes.addressof(ctypes.c_char.from_buffer(memory))
 
 
@@ -72,24 +73,21 @@ class Slab(Region):
     def __init__(self) -> None:
         super().__init__(aligned_buffer(_SLAB_BYTES))
         self.size = 0  # in use
-        self._locked: tuple[int, torch.device] | None = None
+        self._locks = cuda.PageLocks(self.memory)
 
     def resize(self, size: int, device: torch.device | None) -> None:
         if size > _SLAB_BYTES:
             raise CheckpointError(f"a shard of {size} bytes does not fit its buffer: shorten the tensors' names")
         size += -size % mmap.PAGESIZE
-        wanted = (size, device) if size and device and device.type == "cuda" else None
-        if self._locked and wanted and 0 <= self._locked[0] - size <= 2 * _TOUCH_BYTES:
+        if size and device and 0 <= self._locks.nbytes - size <= 2 * _TOUCH_BYTES:
             return  # locking again would cost more than the spare bytes do
-        self.unlock()
+        self._locks.resize(size, device)
         if size < self.size:
             cast(mmap.mmap, self.memory.obj).madvise(mmap.MADV_DONTNEED, size, self.size - size)
-        self.size, self._locked = size, wanted if wanted and cuda.page_lock(self.address, *wanted) else None
+        self.size = size
 
     def unlock(self) -> None:
-        if self._locked:
-            cuda.page_unlock(self.address, self._locked[1])
-        self._locked = None
+        self._locks.resize(0, None)
 
 
 class Buffer:

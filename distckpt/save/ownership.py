@@ -11,11 +11,11 @@ from xxhash import xxh3_64_hexdigest
 
 from distckpt import comm
 from distckpt.comm.group import Gathered
-from distckpt.save.plan import Description, Group, Plan, group_tensors, make_plan
-from distckpt.state import frozen
+from distckpt.save.plan import Description, Plan, TensorGroup, group_tensors, make_plan
 from distckpt.state.capture import CapturedState
-from distckpt.state.encode import Leaf
-from distckpt.state.fingerprints import fingerprints
+from distckpt.state.models import frozen
+from distckpt.tensors.fingerprints import fingerprints
+from distckpt.values.encode import Leaf
 
 Fingerprints = dict[int, npt.NDArray[np.uint64]]  # by group, one for each of its tensors
 _LONG, _SHORT = "<u8", "<u2"  # how much of a fingerprint travels
@@ -65,7 +65,7 @@ class Ownership:
         self._ranks = ranks
         self._rank_of = {rank: index for index, rank in enumerate(global_ranks or [0])}
         self._structure: object = None  # that `plan` was made for
-        self._groups: list[Group] = []
+        self._groups: list[TensorGroup] = []
         self._compared: dict[int, _Compared] = {}  # by group
         self._differing: list[list[int]] = []  # for each group, the tensors that differ between replicas
         self._fingerprints: Fingerprints | None = None  # of this save, if `report` has taken them

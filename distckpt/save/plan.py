@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 from distckpt.comm.ranks import Ranks, has, members
 from distckpt.errors import UnsupportedValueError
 from distckpt.format.geometry import Grid, Shape, cell_box
-from distckpt.format.manifest import ITEM_SIZES, Layout, Piece, Run, TensorRecord
+from distckpt.format.manifest import ITEM_SIZES, ElementRun, Layout, Piece, TensorRecord
 from distckpt.format.schema import Json, to_json
 from distckpt.format.shard import blank_header
 
@@ -21,7 +21,7 @@ _HEADER_BYTES = 16 << 20  # at most, about, so that a shard of many tiny tensors
 
 
 @dataclass(frozen=True)
-class Group:
+class TensorGroup:
     """Tensors that the same ranks hold in the same way."""
 
     tensors: list[Spec]
@@ -51,7 +51,7 @@ class Description:
     tensors: Any  # the name, dtype and shape of each: too many to check one by one
 
 
-def group_tensors(descriptions: Iterable[tuple[Description, Ranks]]) -> list[Group]:
+def group_tensors(descriptions: Iterable[tuple[Description, Ranks]]) -> list[TensorGroup]:
     """Each description comes with the ranks that gave it."""
     meshes: dict[Cells | None, int] = {None: 0}
     holders: dict[tuple[Spec, Grid, bool], dict[int, Ranks]] = {}
@@ -64,7 +64,7 @@ def group_tensors(descriptions: Iterable[tuple[Description, Ranks]]) -> list[Gro
     for (spec, grid, per_rank), held in holders.items():
         if (key := (grid, per_rank, *held.items())) not in groups:
             units = [unit for mesh, ranks in held.items() for unit in _units(listed[mesh], ranks, spec[0])]
-            groups[key] = Group([], grid, sorted(units), per_rank)
+            groups[key] = TensorGroup([], grid, sorted(units), per_rank)
         groups[key].tensors.append(spec)
     return list(groups.values())
 
@@ -85,7 +85,7 @@ class Part(NamedTuple):
     """A piece that this rank writes, before it has a place in a shard."""
 
     tensor: int
-    slot: int
+    variant: int
     start: int
     stop: int
     sizes: Shape  # of its cell
@@ -96,8 +96,8 @@ class Plan:
     layouts: tuple[Layout, ...]
     tensors: tuple[TensorRecord, ...]
     parts: list[Part]  # this rank's, largest items first, which keeps all of them aligned
-    held: tuple[int | None, ...] = ()  # for each layout, the slot of which this rank has the values, if any
-    groups: Sequence[Group] = ()  # as `make_plan` was given them
+    held: tuple[int | None, ...] = ()  # for each layout, the variant of which this rank has the values, if any
+    groups: Sequence[TensorGroup] = ()  # as `make_plan` was given them
     differing: Sequence[Collection[int]] = ()
 
     def for_rank(self, rank: int) -> "Plan":
@@ -112,7 +112,7 @@ class Plan:
         return to_json(self.tensors)
 
 
-def make_plan(groups: Sequence[Group], differing: Sequence[Collection[int]], rank: int) -> Plan:
+def make_plan(groups: Sequence[TensorGroup], differing: Sequence[Collection[int]], rank: int) -> Plan:
     """`differing` says, for each group, which of its tensors are stored once for each unit."""
     layouts: list[Layout] = []
     tensors: list[TensorRecord] = []
@@ -131,14 +131,14 @@ def make_plan(groups: Sequence[Group], differing: Sequence[Collection[int]], ran
             held.append(None)
             if seat:
                 version, cell = seat[0] if apart else 0, seat[1]
-                held[layout] = slot = version * len(group.units[0]) + cell
+                held[layout] = variant = version * len(group.units[0]) + cell
                 holders = sorted(holder for unit in versions[version] for holder in unit[cell])
                 sizes = [cell_box(tensor.shape, group.grid, cell).sizes for tensor in tensors[first:]]
                 turn = (holders.index(rank) - layout) % len(holders)  # so that small groups fall to different ranks
                 for index, start, stop in _share(
                     sizes, [ITEM_SIZES[t.dtype] for t in tensors[first:]], turn, len(holders)
                 ):
-                    parts.append(Part(first + index, slot, start, stop, sizes[index]))
+                    parts.append(Part(first + index, variant, start, stop, sizes[index]))
     parts.sort(key=lambda part: -ITEM_SIZES[tensors[part.tensor].dtype])
     return Plan(tuple(layouts), tuple(tensors), parts, tuple(held), groups, differing)
 
@@ -184,7 +184,7 @@ def _to_row(element: int, shape: Shape, room: int) -> int:
 @dataclass(frozen=True)
 class PlannedShard:
     pieces: list[Piece]
-    runs: tuple[Run, ...]
+    runs: tuple[ElementRun, ...]
     header: bytes  # with room for the checksums
     data_size: int
 
@@ -220,19 +220,20 @@ def _lay_out(plan: Plan, parts: list[Part]) -> PlannedShard:
     pieces: list[Piece] = []
     runs: list[tuple[int, Piece, Piece]] = []  # layout, first piece, last piece
     contents, offset = [], 0
-    for index, slot, start, stop, sizes in parts:
+    for index, variant, start, stop, sizes in parts:
         name, dtype, shape, layout = plan.tensors[index]
-        pieces.append(piece := Piece(index, slot, start, stop, offset))
+        pieces.append(piece := Piece(index, variant, start, stop, offset))
         continues = runs and runs[-1][0] == layout
         runs.append((layout, runs.pop()[1] if continues else piece, piece))
         nbytes = (stop - start) * ITEM_SIZES[dtype]
         if stop - start != prod(shape):
             row = prod(sizes[1:])
-            name = f"{name}[{slot}:{start}:{stop}]"
+            name = f"{name}[{variant}:{start}:{stop}]"
             shape = (stop - start,) if start % row or stop % row else ((stop - start) // row, *sizes[1:])
         contents.append((name, dtype, shape, nbytes))
         offset += nbytes
     spans = tuple(
-        Run(first.slot, first.tensor, first.start, last.tensor, last.stop, first.offset) for _, first, last in runs
+        ElementRun(first.variant, first.tensor, first.start, last.tensor, last.stop, first.offset)
+        for _, first, last in runs
     )
     return PlannedShard(pieces, spans, blank_header(contents), offset)

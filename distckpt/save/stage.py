@@ -1,30 +1,28 @@
 """Copy this rank's share of the captured state into the staging buffer, or into a slot."""
 
-import ctypes
 import logging
-import socket
-from collections.abc import Callable, Iterable, Sequence
+import time
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import Future
+from contextlib import contextmanager
 from dataclasses import dataclass, field
-from typing import Any
+from functools import partial
+from itertools import compress
 
 import torch
 
 from distckpt.background import Workers
 from distckpt.comm import Group
-from distckpt.comm.host import host_id
 from distckpt.errors import CheckpointError, InterruptedSaveError
 from distckpt.save import cuda, memory
+from distckpt.save.copies import Destination, ShardCopy, plan_moves
+from distckpt.save.hosts import find_shortages
 from distckpt.save.memory import Buffer, Region
+from distckpt.save.overlap import StepHooks
 from distckpt.save.plan import Plan, PlannedShard, cut_into_shards
-from distckpt.state import internals, tensors
 from distckpt.state.capture import CapturedState
-from distckpt.state.encode import Leaf
-from distckpt.state.tensors import as_integers, memory_at, ranges_of
-
-_SMALL = 64 << 10  # bytes that are quicker to copy than to release the GIL for
-_STRIDED_BYTES = 16 << 20  # at once from a tensor that is not contiguous: a device makes a temporary copy of them
-Move = tuple[int, int, int, int]  # leaf, first byte in it, bytes, offset in the slab
+from distckpt.tensors import internals
+from distckpt.values.encode import Leaf
 
 
 @dataclass(frozen=True)
@@ -36,33 +34,6 @@ class Staged:
     released: "Future[None]" = field(default_factory=Future)  # once its memory may be used again
 
 
-@dataclass(frozen=True)
-class Destination:
-    """Where the shards are staged: for each, its moves and its memory."""
-
-    moves: Sequence[list[Move]]
-    regions: Sequence[Region]
-
-
-def plan_moves(plan: Plan, shards: Iterable[PlannedShard], leaves: Sequence[Leaf]) -> list[list[Move]]:
-    index = {leaf.name: (number, leaf.local.itemsize) for number, leaf in enumerate(leaves)}
-    return [
-        [
-            (leaf, start * size, (stop - start) * size, len(shard.header) + offset)
-            for tensor, _, start, stop, offset in shard.pieces
-            for leaf, size in [index[plan.tensors[tensor].name]]
-        ]
-        for shard in shards
-    ]
-
-
-@dataclass(frozen=True)
-class _MemoryReport:
-    host: str
-    needed: int  # bytes, beyond those that the rank's buffer has
-    available: int
-
-
 class Stager:
     """Owns the staging buffer and fills it at each save. It belongs to the caller's thread.
 
@@ -70,19 +41,19 @@ class Stager:
     optimizers' next step wait for it.
     """
 
-    def __init__(self, group: Group, overlap: bool, lent: Buffer | None = None) -> None:
+    def __init__(self, group: Group, state: Mapping[str, object], overlap: bool, lent: Buffer | None = None) -> None:
         self.buffer = lent or Buffer()
         self._owns_buffer = lent is None
         self._plan: Plan | None = None  # that the buffer is laid out for
         self.shards: list[PlannedShard] = []
         self.bounded = False  # the shards take turns in two slabs
-        self._group, self._overlap = group, overlap
-        self._moves: list[list[Move]] = []
+        self.on_wait: Callable[[float], None] | None = None  # told how long a step has waited for what was staged last
+        self._group = group
+        self._in_buffer = Destination([], [])
         self._devices: set[torch.device] = set()  # the GPUs that the last save read
         self._warned = False
         self._copier = Workers("copy")  # kept, since starting a thread waits for it and gives it the GIL
-        self._behind: Future[None] | None = None
-        self._hooks: dict[int, tuple[object, Any]] = {}
+        self._hooks = StepHooks(state, self._before_step) if overlap else None
 
     def arrange_if_new(self, plan: Plan, leaves: Sequence[Leaf]) -> None:
         """Collective. Lay a new plan out in memory: all of it if the host has room, else two small shards at a time."""
@@ -90,20 +61,14 @@ class Stager:
             return
         self._plan = None
         self.buffer.stop_preparing()
-        host, needed = host_id(), max(plan.nbytes - self.buffer.nbytes, 0)
-        gathered = self._group.all_gather(
-            "staging memory", lambda: [_MemoryReport(host, needed, max(memory.available_memory(), 0))]
-        )
-        here = {rank: report for rank, report in gathered.by_rank(_MemoryReport).items() if report.host == host}
-        needed = sum(report.needed for report in here.values())
-        available = min(report.available for report in here.values())
-        bound = memory.bounded_shard_bytes(needed, available, len(here))
-        if bound and not self._warned and self._group.rank == min(here):
+        shortages = find_shortages(self._group, max(plan.nbytes - self.buffer.nbytes, 0))
+        here = next((each for each in shortages if self._group.rank in each.ranks), None)
+        bound = memory.bounded_shard_bytes(here.available, len(here.ranks)) if here else None
+        if here and not self._warned and self._group.rank == here.ranks[0]:
             self._warned = True
             logging.getLogger("distckpt").warning(
-                "Staging needs %d MB more on %s, where %d MB are available: saves will stall until most of the "
-                "checkpoint is written", needed >> 20, socket.gethostname(), available >> 20,
-            )  # fmt: skip
+                "Staging needs %s: saves will stall until most of the checkpoint is written", here
+            )
         self._group.run_on_all("allocate staging memory", lambda: self._lay_out(plan, leaves, bound))
         self._plan = plan
 
@@ -111,43 +76,56 @@ class Stager:
         """Call it as a save begins. The GPUs are those of the previous save."""
         return cuda.QueuedWork(self._devices)
 
+    @contextmanager
+    def counted_wait(self) -> Iterator[None]:
+        """Around a wait inside an optimizer's step. It costs only the time for which the GPUs have nothing to run."""
+        began, queued = time.perf_counter(), cuda.QueuedWork(() if cuda.is_capturing() else self._devices)
+        yield
+        if self.on_wait and not queued.is_running:
+            self.on_wait(max(0.0, time.perf_counter() - began - queued.seconds()))
+
     def _lay_out(self, plan: Plan, leaves: Sequence[Leaf], bound: int | None) -> None:
         self.shards, self.bounded = cut_into_shards(plan, bound or memory.SHARD_BYTES), bound is not None
-        self._moves = plan_moves(plan, self.shards, leaves)
         sizes = [shard.size for shard in self.shards]
         device = next((leaf.local.device for leaf in leaves if leaf.local.is_cuda), None)
         self.buffer.resize([max(sizes[turn::2]) for turn in range(len(sizes[:2]))] if bound else sizes, device)
+        slabs = [self.buffer.slabs[number % 2 if bound else number] for number in range(len(sizes))]
+        self._in_buffer = Destination(plan_moves(plan, self.shards, leaves), slabs)
 
     def stage(
         self,
-        snapshot: CapturedState,
+        captured: CapturedState,
         staged: Sequence[Staged],
         start_writing: Callable[[], object],
         into: Destination | None = None,
     ) -> None:
         """Fill the shards, by default in the buffer. On return nothing that training may do can change them.
 
-        It may empty `snapshot.leaves`. Whatever goes wrong, the writer starts and learns of it, since the other
-        ranks' writers count on this one.
+        It may empty `captured.leaves`. Whatever goes wrong, the last shard fails, and the writer starts and learns of
+        it, since the other ranks' writers count on this one.
         """
-        leaves, started = snapshot.leaves, False
-        into = into or Destination(self._moves, self.buffer.slabs)
+        leaves, started = captured.leaves, False
+        into = into or self._in_buffer
         try:
             self._devices = devices = {leaf.local.device for leaf in leaves if leaf.local.is_cuda}
+            late = [] if self.bounded else self._late(captured)
+            at_once, behind = into.copies(late)
             if self.bounded:
                 started = True
                 start_writing()
-                self._stream(leaves, staged, cuda.mark(devices))
-            elif any(late := self._late(snapshot)):
+                self._stream(leaves, staged, at_once, cuda.mark(devices))
+            elif any(late):
                 # On training's own stream, these need no waiting for: whatever it does next comes after them.
-                for moves, region in zip(into.moves, into.regions, strict=True):
-                    _copy([move for move in moves if not late[move[0]]], leaves, region)
-                self._copy_behind(snapshot, staged, into, late, cuda.mark(devices))
+                for copy in at_once:
+                    copy.run(leaves)
+                shards = list(zip(behind, staged, into.regions, strict=True))
+                self._copier.submit(partial(_copy_behind, _Promise(captured, late), shards, cuda.mark(devices)))
             else:
                 with cuda.side_streams(cuda.mark(devices)):
-                    for moves, region in zip(into.moves, into.regions, strict=True):
-                        _copy(moves, leaves, region)
-                self._hand_over(staged, into.regions)
+                    for copy in at_once:
+                        copy.run(leaves)
+                for each, region in zip(staged, into.regions, strict=True):
+                    _hand_over(each, region)
                 # Freeing each of `state_dict`'s views releases the GIL, which the writer would then take and keep.
                 leaves.clear()
         except BaseException as error:
@@ -158,80 +136,84 @@ class Stager:
             if not started:
                 start_writing()
 
+    def wait_for_copy(self) -> None:
+        self._copier.last.result()
+
     def close(self) -> None:
-        for _, hook in self._hooks.values():
-            hook.remove()
-        self._hooks.clear()
+        if self._hooks:
+            self._hooks.close()
         self.wait_for_copy()
         self._copier.close()
+        self._in_buffer, self.on_wait = Destination([], []), None
         if self._owns_buffer:
             self.buffer.close()
 
-    def _late(self, snapshot: CapturedState) -> list[bool]:
-        """For each leaf, whether its copy can wait. A step that is replayed in a CUDA graph would run no hook."""
-        groups = (group for optimizer in snapshot.optimizers for group in optimizer.param_groups)
-        if not self._overlap or any(group.get("capturable") for group in groups):
+    def _late(self, captured: CapturedState) -> list[bool]:
+        """For each leaf, whether its copy can wait: only an optimizer's step may change it, and that will wait."""
+        if not self._hooks or not self._hooks.guard(captured.optimizers):
             return []
-        pairs = zip(snapshot.stepped, snapshot.leaves, strict=True)
-        return [stepped and (leaf.local.is_cpu or leaf.local.is_cuda) for stepped, leaf in pairs]
+        pairs = zip(captured.stepped, captured.leaves, strict=True)
+        return [stepped and (leaf.local.is_cuda or leaf.local.is_cpu) for stepped, leaf in pairs]
 
-    def _hand_over(self, staged: Iterable[Staged], regions: Iterable[Region]) -> None:
-        for each, region in zip(staged, regions, strict=True):
-            region.memory[: len(each.shard.header)] = each.shard.header
-            each.file.set_result(region.memory[: each.shard.size])
+    def _before_step(self) -> None:
+        if not self._copier.last.done():
+            with self.counted_wait():
+                self.wait_for_copy()
 
-    def _stream(self, leaves: Sequence[Leaf], staged: Sequence[Staged], marks: dict[torch.device, Any]) -> None:
-        for number, each in enumerate(staged):
+    def _stream(
+        self, leaves: Sequence[Leaf], staged: Sequence[Staged], copies: Sequence[ShardCopy], marks: cuda.Marks
+    ) -> None:
+        for number, (each, copy) in enumerate(zip(staged, copies, strict=True)):
             if number >= 2:
                 self._group.channel.detector.result(
                     staged[number - 2].released, "writer", self._group.channel.operation
                 )
             with cuda.side_streams(marks):
-                _copy(self._moves[number], leaves, slab := self.buffer.slabs[number % 2])
-            self._hand_over([each], [slab])
+                copy.run(leaves)
+            _hand_over(each, self._in_buffer.regions[number])
 
-    def _copy_behind(
-        self,
-        snapshot: CapturedState,
-        staged: Sequence[Staged],
-        into: Destination,
-        late: list[bool],
-        marks: dict[torch.device, Any],
-    ) -> None:
-        """Copy what only an optimizer's step may change while training goes on, and make that step wait."""
-        for optimizer in snapshot.optimizers:
-            if id(optimizer) not in self._hooks:
-                hook = optimizer.register_step_pre_hook(torch.compiler.disable(self.wait_for_copy))
-                self._hooks[id(optimizer)] = optimizer, hook
-        leaves = snapshot.leaves
-        watched = [
-            *(leaf.local for leaf, behind in zip(leaves, late, strict=True) if behind),
-            *snapshot.watched,
-        ]
-        versions = list(map(internals.version_of, watched))
 
-        def copy() -> None:
-            try:
-                held: list[torch.Tensor] = []
-                with cuda.side_streams(marks):
-                    for moves, region in zip(into.moves, into.regions, strict=True):
-                        _copy([move for move in moves if late[move[0]]], leaves, region, held)
-                for tensor, version in zip(watched, versions, strict=True):
-                    if internals.version_of(tensor) != version:
-                        name = next((leaf.name for leaf in leaves if leaf.local is tensor), "a sharded parameter")
-                        raise CheckpointError(
-                            f"overlap=True, but {name} changed outside optimizer.step() while it was being copied"
-                        )
-                self._hand_over(staged, into.regions)
-            except Exception as error:
-                _fail(staged, error)
+class _Promise:
+    """The user's, with `overlap`: that the late leaves stay as they are now until the next step."""
 
-        self._behind = self._copier.submit(copy)
+    def __init__(self, captured: CapturedState, late: list[bool]) -> None:
+        self.leaves = captured.leaves
+        self._watched = [*(leaf.local for leaf in compress(self.leaves, late)), *captured.watched]
+        self._versions = internals.versions_of(self._watched)
 
-    def wait_for_copy(self, *_: object) -> None:
-        if self._behind:
-            self._behind.result()
-            self._behind = None
+    def broken(self) -> CheckpointError | None:
+        for tensor, then, now in zip(self._watched, self._versions, internals.versions_of(self._watched), strict=True):
+            if now != then:
+                name = next((leaf.name for leaf in self.leaves if leaf.local is tensor), "a sharded parameter")
+                return CheckpointError(
+                    f"overlap=True, but {name} changed outside optimizer.step() while it was being copied"
+                )
+        return None
+
+
+def _copy_behind(promise: _Promise, shards: Sequence[tuple[ShardCopy, Staged, Region]], marks: cuda.Marks) -> None:
+    """On the copy thread. Each shard is handed over as it arrives, while the GPUs copy the next."""
+    held: list[torch.Tensor] = []
+    try:
+        with cuda.side_streams(marks):
+            arriving: tuple[cuda.Marks, Staged, Region] | None = None
+            for copy, each, region in shards:
+                copy.run(promise.leaves, held)
+                previous, arriving = arriving, (cuda.mark(marks), each, region)
+                if previous:
+                    cuda.wait_for(previous[0])
+                    _hand_over(*previous[1:])
+        if error := promise.broken():
+            raise error
+        if arriving:
+            _hand_over(*arriving[1:])
+    except Exception as error:
+        _fail((each for _, each, _ in shards), promise.broken() or error)
+
+
+def _hand_over(staged: Staged, region: Region) -> None:
+    region.memory[: len(staged.shard.header)] = staged.shard.header
+    staged.file.set_result(region.memory[: staged.shard.size])
 
 
 def _fail(staged: Iterable[Staged], error: BaseException) -> None:
@@ -240,32 +222,3 @@ def _fail(staged: Iterable[Staged], error: BaseException) -> None:
             each.file.set_exception(
                 error if isinstance(error, Exception) else InterruptedSaveError("the copy was interrupted")
             )
-
-
-def _copy(
-    moves: Iterable[Move], leaves: Sequence[Leaf], region: Region, held: list[torch.Tensor] | None = None
-) -> None:
-    """`held` keeps what is read alive beside training, which may assign to `.data`, as offloading does."""
-    buffer = region.memory
-    for leaf, start, nbytes, offset in moves:
-        tensor = leaves[leaf].local
-        if held is not None and (nbytes >= _SMALL or tensor.is_cuda):
-            held.append(tensor := tensor.detach())
-        if not tensors.is_host_memory(tensor):
-            _copy_with_torch(tensor, start, buffer[offset : offset + nbytes])
-        elif not (address := tensor.data_ptr()) or start + nbytes > tensor.nbytes:
-            raise CheckpointError(f"the memory of {leaves[leaf].name} was freed, or shrank, before it was copied")
-        elif nbytes < _SMALL:
-            buffer[offset : offset + nbytes] = memory_at(address + start, nbytes)
-        else:
-            ctypes.memmove(region.address + offset, address + start, nbytes)
-
-
-def _copy_with_torch(tensor: torch.Tensor, start: int, target: memoryview) -> None:
-    source = as_integers(tensor)
-    destination = torch.frombuffer(target, dtype=source.dtype)
-    first, used, count = start // source.itemsize, 0, len(destination)
-    at_once = count if source.is_contiguous() else _STRIDED_BYTES // source.itemsize
-    for begin in range(first, first + count, at_once):
-        for part in ranges_of(source, begin, min(begin + at_once, first + count)):
-            destination[used : (used := used + part.numel())].view(part.shape).copy_(part, non_blocking=part.is_cuda)

@@ -1,46 +1,23 @@
 """Make staged shards durable, with their copies. Runs on the writer thread."""
 
-import socket
-import threading
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from concurrent.futures import Future, InvalidStateError
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import closing, contextmanager, suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import partial
-from typing import Any
 
 from distckpt.background import Workers
 from distckpt.comm.ranks import members
 from distckpt.errors import CheckpointError, PeerError
-from distckpt.format.manifest import Commit, Manifest, Shard, dump_manifest
-from distckpt.format.schema import parse
-from distckpt.format.shard import chunks, fill_header, values_file
-from distckpt.format.trees import Node
+from distckpt.format.manifest import Commit
+from distckpt.format.shard import chunks
 from distckpt.progress import Meter
 from distckpt.run.copies import Copy, Original, exchange, plan_copies
 from distckpt.run.folder import shard_name, step_folder
 from distckpt.run.run import Run
-from distckpt.save.plan import Plan, PlannedShard
-from distckpt.save.stage import Staged
-from distckpt.save.trees import UnitedTrees, unite_trees
+from distckpt.save.shards import Draft, HashedShards, NumberedShards, number_shards, release
 from distckpt.storage import Storage
 
 WRITE_THREADS = 3
-
-
-@dataclass(frozen=True)
-class Draft:
-    """A checkpoint that is yet to be written. Its commit lacks the sizes."""
-
-    commit: Commit
-    trees: dict[str, Node]
-    frozen: dict[str, str]
-    plan: Plan
-    staged: Sequence[Staged]
-
-    def release(self) -> None:
-        """Its staging memory may be used again."""
-        _release(self.staged)
 
 
 @dataclass(frozen=True)
@@ -83,64 +60,57 @@ class OwnFiles:
 class Written:
     """A checkpoint whose shards are all on disk, and which lacks only its manifest."""
 
-    commit: Commit
-    draft: Draft
-    trees: UnitedTrees
+    shards: HashedShards
     own_files: OwnFiles
-    shard_sizes: list[int]
-    records: list[Any]  # of all shards, as plain data: only the ranks that write a manifest need to parse them
+
+    @property
+    def commit(self) -> Commit:
+        return self.shards.commit
+
+    @property
+    def shard_sizes(self) -> list[int]:
+        return self.shards.numbered.all_sizes
 
     def manifest_for(self, commit: Commit) -> bytes:
-        plan, shards = self.draft.plan, parse(tuple[Shard, ...], self.records)
-        manifest = Manifest(commit, {}, self.trees.own_entries, self.draft.frozen, plan.layouts, (), shards)
-        return dump_manifest(manifest, self.trees.format_version, entries=self.trees.entries, tensors=plan.tensors_json)
-
-
-@dataclass(frozen=True)
-class _Sizes:
-    sizes: list[int]
-
-
-@dataclass(frozen=True)
-class _Records:
-    shards: Any  # each a Shard
+        return self.shards.manifest_for(commit)
 
 
 class ShardWriter:
-    """Writes the shards of each save to a run's directory. It belongs to the writer thread; `write` is collective."""
+    """Writes the shards of each save to a run's directory. For the writer thread; all but `close` is collective."""
 
     def __init__(self, run: Run, copies: int, meter: Meter) -> None:
         self._run = run
         self._meter = meter
         self._copies = copies
         self._threads = Workers("write", WRITE_THREADS)
+        self._hasher = Workers("hash")
         self._copy_plan: tuple[list[Original], list[Copy]] = [], []
 
     def close(self) -> None:
         self._threads.close()
+        self._hasher.close()
 
-    def write(self, draft: Draft) -> Written:
-        group, folder = self._run.group, step_folder(draft.commit.step)
-        name = partial(shard_name, folder, draft.commit.id)
-        trees = unite_trees(group, draft.trees)
-        own_trees = {entry: tree for entry, tree in draft.trees.items() if entry in trees.own_entries}
-        staged = [*draft.staged, *_own_values(own_trees)]
+    def number(self, draft: Draft) -> NumberedShards:
+        """The shards are then being hashed, here or by the snapshot that the draft is staged in."""
+        if draft.from_snapshot:
+            return draft.from_snapshot.result()
+        numbered = number_shards(self._run.group, draft)
+        self._hasher.submit(numbered.hash_all)
+        return numbered
 
-        gathered = group.all_gather("number the shards", lambda: [_Sizes([file.shard.size for file in staged])])
-        by_rank = [each.sizes for each in gathered.by_rank(_Sizes).values()]
-        sizes = [size for each in by_rank for size in each]
-        files = dict(enumerate(staged, start=sum(map(len, by_rank[: group.rank]))))
-        copies = self._plan_copies(by_rank)
+    def write(self, numbered: NumberedShards) -> Written:
+        group, commit, files, sizes = self._run.group, numbered.draft.commit, numbered.own, numbered.all_sizes
+        folder = step_folder(commit.step)
+        name = partial(shard_name, folder, commit.id)
+        copies = self._plan_copies(numbered.sizes)
         own = [*files, *(copy.number for copy in copies if copy.receiver == group.rank)]
         own_files = OwnFiles(self._run, folder, {name(number): sizes[number] for number in own})
 
         sent = [*files, *(copy.number for copy in copies if copy.number in files)]
-        measuring = self._meter.measuring(f"Saving step {draft.commit.step}", sum(sizes[number] for number in sent))
+        measuring = self._meter.measuring(f"Saving step {commit.step}", sum(sizes[number] for number in sent))
         with own_files.removed_on_failure(), measuring:
-            gathered = group.all_gather("write the shards", lambda: [_Records(self._write_shards(files, copies, name))])
-        records = [record for each in gathered.by_rank(_Records).values() for record in each.shards]
-        commit = replace(draft.commit, nbytes=sum(sizes), shard_count=len(sizes))
-        return Written(commit, draft, trees, own_files, sizes, records)
+            shards = numbered.gather(group, "write the shards", partial(self._write_shards, numbered, copies, name))
+        return Written(shards, own_files)
 
     def _plan_copies(self, sizes: list[list[int]]) -> list[Copy]:
         if self._copies == 1:
@@ -156,11 +126,9 @@ class ShardWriter:
             self._copy_plan = originals, plan_copies(originals, places, self._copies, self._run.disks)
         return self._copy_plan[1]
 
-    def _write_shards(self, files: dict[int, Staged], copies: list[Copy], name: Callable[[int], str]) -> list[Shard]:
+    def _write_shards(self, numbered: NumberedShards, copies: list[Copy], name: Callable[[int], str]) -> None:
         """Returns or raises only when no thread uses the files' memory any more."""
-        group, storage, host = self._run.group, self._run.storage, socket.gethostname()
-        hashing = threading.Lock()
-        sealed: dict[int, Future[Shard]] = {number: Future() for number in files}
+        group, storage, files, hashed = self._run.group, self._run.storage, numbered.own, numbered.hashed
         uses = {number: [None] * (1 + sum(copy.number == number for copy in copies)) for number in files}
 
         def parts(number: int) -> Iterator[memoryview]:
@@ -173,23 +141,12 @@ class ShardWriter:
         def done_with(number: int) -> None:
             uses[number].pop()
             if not uses[number]:
-                _release([files[number]])
+                release([files[number]])
 
         def write(number: int) -> None:
-            shard = files[number].shard
             try:
-                file = files[number].file.result()
-                with hashing:  # one at a time, so that the disk has the first shard sooner
-                    checksum = fill_header(file, len(shard.header))
-                values_of = None if shard.runs else group.rank
-                sealed[number].set_result(
-                    Shard(host, len(shard.header), shard.data_size, checksum, shard.runs, values_of)
-                )
+                hashed[number].result()
                 write_file(storage, name(number), parts(number))
-            except Exception as error:
-                if not sealed[number].done():
-                    sealed[number].set_exception(error)
-                raise
             finally:
                 done_with(number)
 
@@ -201,27 +158,11 @@ class ShardWriter:
 
         writes = [self._threads.submit(partial(write, number)) for number in files]
         storages = {self._run.places[place].disk: each.storage for place, each in self._run.folders.items()}
-        copying = exchange(group, copies, lambda number: (sealed[number].result(), sending(number)), storages, name)
+        copying = exchange(group, copies, lambda number: (hashed[number].result(), sending(number)), storages, name)
         for future in writes:
             group.channel.detector.finish(future, group.channel.name, group.channel.operation)
         for failure in filter(None, [*(future.exception() for future in writes), *(error for _, error in copying)]):
             raise failure
-        return [future.result() for future in sealed.values()]
-
-
-def _release(files: Iterable[Staged]) -> None:
-    for file in files:
-        with suppress(InvalidStateError):
-            file.released.set_result(None)
-
-
-def _own_values(trees: dict[str, Node]) -> list[Staged]:
-    if not trees:
-        return []
-    file, header_size = values_file(trees)
-    staged = Staged(PlannedShard([], (), bytes(file[:header_size]), len(file) - header_size))
-    staged.file.set_result(file)
-    return [staged]
 
 
 def write_file(storage: Storage, name: str, blocks: Iterable[bytes | memoryview]) -> None:

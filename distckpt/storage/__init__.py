@@ -9,9 +9,9 @@ from distckpt.errors import CheckpointError
 from distckpt.storage.base import ALIGNMENT, Item, Reader, Storage
 from distckpt.storage.local import LocalStorage
 from distckpt.storage.memory import aligned_buffer
-from distckpt.storage.urls import STORES, redact, scheme_of
+from distckpt.storage.urls import STORES, scheme_of
 
-__all__ = ["ALIGNMENT", "Item", "LocalStorage", "Reader", "Storage", "aligned_buffer", "open_storage", "redact"]
+__all__ = ["ALIGNMENT", "Item", "LocalStorage", "Reader", "Storage", "aligned_buffer", "open_storage"]
 
 _URL = re.compile(r"([A-Za-z][\w+.-]*::)*[A-Za-z][\w+.-]*://")
 # What pathlib makes of a URL. Taking it for a folder would leave the checkpoints on a disk that nobody looks at.

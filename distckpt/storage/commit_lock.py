@@ -9,14 +9,13 @@ import errno
 import hashlib
 import logging
 import os
+import re
 import secrets
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
-from pathlib import Path
 
-import psutil
-
+from distckpt.processes import ProcessId, pid_space
 from distckpt.storage.base import Storage
 
 log = logging.getLogger("distckpt")
@@ -35,7 +34,7 @@ def held(
     storage: Storage, create: Create, delete: Callable[[str], None], progress: Callable[[], None]
 ) -> Iterator[None]:
     """Wait for the lock, and hold it. A server that cannot write conditionally goes without."""
-    token = f"{secrets.token_hex(8)} {_machine()} {os.getpid()}".encode()
+    token = _new_token()
     names: list[str] = []
     _live.add(token)
     try:
@@ -93,16 +92,13 @@ def _read(storage: Storage, name: str) -> bytes | None:
 
 def _has_ended(token: bytes) -> bool:
     """Whether its holder is known to be gone, as after a restart on the same machine."""
-    _, _, process = token.decode(errors="replace").partition(" ")
-    machine, _, pid = process.rpartition(" ")
-    if not machine or machine != _machine() or not pid.isdecimal():
+    parts = re.fullmatch(r"\w+ ([0-9]+) ([0-9]+) (.+)", token.decode(errors="replace"))
+    if not parts or parts[3] != pid_space():
         return False
-    return token not in _live if int(pid) == os.getpid() else not psutil.pid_exists(int(pid))
+    holder = ProcessId(int(parts[1]), int(parts[2]))
+    return token not in _live if holder.pid == os.getpid() else not holder.is_running()
 
 
-def _machine() -> str:
-    """Equal where a process id means the same process. A host's name is not, in containers. Empty if unknown."""
-    try:
-        return Path("/proc/sys/kernel/random/boot_id").read_text().strip() + os.readlink("/proc/self/ns/pid")
-    except OSError:
-        return ""
+def _new_token() -> bytes:
+    pid, started = ProcessId.of(os.getpid())
+    return f"{secrets.token_hex(8)} {pid} {started} {pid_space()}".encode()

@@ -28,7 +28,7 @@ class GcsStorage(BucketStorage):
         from gcsfs.retry import is_retriable
 
         if _is_refusal(error):
-            return False
+            return "Invalid Credentials" in str(error)  # the token expired on its way, and gcsfs renews it for a retry
         return bool(is_retriable(error)) or isinstance(error, ConnectionError | TimeoutError | asyncio.TimeoutError)
 
     def _explain(self, error: Exception, name: str) -> OSError:

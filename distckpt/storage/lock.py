@@ -18,8 +18,6 @@ import time
 from collections.abc import Callable
 from contextlib import suppress
 
-import psutil
-
 from distckpt.storage.direct import UNSUPPORTED, sync
 
 log = logging.getLogger("distckpt")
@@ -29,12 +27,11 @@ HEARTBEAT_SECONDS = 1.0
 ABANDONED_SECONDS = 20.0
 # Beyond the text, which could not be read otherwise where locks are mandatory (SMB).
 _GATE, _HOLD, _REPLACE = range(1 << 20, (1 << 20) + 3)
-_PROMISE = "heartbeat"  # the text's last line. A holder that wrote none does not touch the file.
 
 Key = tuple[int, int]  # a file's device and inode
 
 
-class _Held:
+class _HeldLock:
     """This process's lock on one file, with the thread that shows other hosts that it lives."""
 
     def __init__(self, descriptor: int, path: str) -> None:
@@ -56,7 +53,7 @@ class _Held:
 
 
 # Closing any descriptor of a file drops all of the process's locks on it, so there is only ever one.
-_held: dict[Key, _Held] = {}
+_held: dict[Key, _HeldLock] = {}
 _mutex = threading.RLock()
 
 
@@ -79,7 +76,7 @@ def acquire(path: str, nonce: str, progress: Callable[[], None]) -> Callable[[],
             if descriptor is None:
                 return lambda: None
             key = _key(os.fstat(descriptor))
-            _held[key] = _Held(descriptor, path)
+            _held[key] = _HeldLock(descriptor, path)
         _held[key].users.add(user)
 
     def release() -> None:
@@ -151,12 +148,12 @@ def _wait_for(path: str, nonce: str, progress: Callable[[], None]) -> int:
             if at_gate and _key(status) == _key_at(path) and _join(descriptor, nonce):
                 locked, descriptor = descriptor, -1
                 return locked
-            theirs, holder, beats = _read_text(descriptor)
+            theirs, holder = _read_text(descriptor)
             if (_key(status), status.st_mtime_ns) != touched:
                 touched, since = (_key(status), status.st_mtime_ns), time.monotonic()
             if at_gate and theirs != nonce:
                 refused_at = refused_at or touched
-                if touched != refused_at or (not beats and _runs_here(holder, path)):
+                if touched != refused_at:
                     raise BlockingIOError(errno.EAGAIN, f"Locked by {holder}, which is running. Stop it first", path)
             if time.monotonic() - since > ABANDONED_SECONDS:
                 _remove_abandoned(descriptor, path, holder, time.monotonic() - since)
@@ -175,7 +172,7 @@ def _join(descriptor: int, nonce: str) -> bool:
     """With the gate held: take the lock if it is free, or share it if it is our attempt's."""
     if _try(descriptor, fcntl.LOCK_EX, _HOLD):
         os.ftruncate(descriptor, 0)
-        os.pwrite(descriptor, f"{nonce}\n{_name_of_this_process()}\n{_PROMISE}\n".encode(), 0)
+        os.pwrite(descriptor, f"{nonce}\n{_name_of_this_process()}\n".encode(), 0)
         sync(descriptor)
         fcntl.lockf(descriptor, fcntl.LOCK_UN, 1, _HOLD)
     if _read_text(descriptor)[0] != nonce or not _try(descriptor, fcntl.LOCK_SH, _HOLD):
@@ -184,23 +181,10 @@ def _join(descriptor: int, nonce: str) -> bool:
     return True
 
 
-def _read_text(descriptor: int) -> tuple[str, str, bool]:
-    """The holder's nonce, its name, and whether it touches the file."""
-    nonce, holder, promise, *_ = *os.pread(descriptor, 4096, 0).decode(errors="replace").split("\n"), "", ""
-    return nonce, holder or "another process", promise == _PROMISE
-
-
-def _runs_here(holder: str, path: str) -> bool:
-    """Hosts and containers may share a name and a process id, so that process must also have this file open."""
-    pid, _, host = holder.removeprefix("process ").partition(" on ")
-    if host != socket.gethostname() or not pid.isdecimal() or int(pid) == os.getpid():
-        return False
-    try:
-        return os.path.realpath(path) in (file.path for file in psutil.Process(int(pid)).open_files())
-    except psutil.NoSuchProcess:
-        return False
-    except psutil.AccessDenied:  # another user's
-        return True
+def _read_text(descriptor: int) -> tuple[str, str]:
+    """The holder's nonce and its name."""
+    nonce, holder, *_ = *os.pread(descriptor, 4096, 0).decode(errors="replace").split("\n"), ""
+    return nonce, holder or "another process"
 
 
 def _remove_abandoned(descriptor: int, path: str, holder: str, silence: float) -> None:

@@ -7,6 +7,8 @@ from contextlib import suppress
 
 from distckpt.storage.base import ALIGNMENT
 
+_MADV_POPULATE_READ = 22
+
 
 class _Pages(mmap.mmap):
     """A mapping that only the process that made it, its `owner`, unmaps."""
@@ -29,8 +31,14 @@ def aligned_buffer(nbytes: int) -> memoryview:
 
 
 def shared_buffer(descriptor: int, nbytes: int) -> memoryview:
-    """Like `aligned_buffer`, but the first bytes of a memfd, with their pages mapped in."""
-    return _for_this_process(_Pages(descriptor, nbytes, flags=mmap.MAP_SHARED | mmap.MAP_POPULATE))
+    """Like `aligned_buffer`, but the first bytes of a memfd."""
+    return _for_this_process(_Pages(descriptor, nbytes, flags=mmap.MAP_SHARED))
+
+
+def map_in(view: memoryview) -> None:
+    """Take the page faults for a part of a `shared_buffer` now, without the GIL. Before Linux 5.14 it does nothing."""
+    address = ctypes.c_void_p(ctypes.addressof(ctypes.c_char.from_buffer(view)))
+    ctypes.CDLL(None).madvise(address, ctypes.c_size_t(len(view)), _MADV_POPULATE_READ)
 
 
 def _for_this_process(pages: _Pages) -> memoryview:

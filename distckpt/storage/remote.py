@@ -17,9 +17,10 @@ from typing import Any, TypeVar
 import fsspec
 
 from distckpt.errors import CheckpointError
+from distckpt.redaction import public_url, redact, safe_cause
 from distckpt.storage.base import Item, Reader, Storage
 from distckpt.storage.threads import event_loop
-from distckpt.storage.urls import STORES, redact, scheme_of
+from distckpt.storage.urls import STORES, scheme_of
 
 T = TypeVar("T")
 logger = logging.getLogger("distckpt")
@@ -44,7 +45,7 @@ class FsspecStorage(Storage):
     remote = True
 
     def __init__(self, url: str) -> None:
-        self.url = re.sub(r"(?<![:/])/+$", "", redact(url))
+        self.url = re.sub(r"(?<![:/])/+$", "", public_url(url))
         self._location = url
         self._answered = False
         self._gave_up_at = -math.inf
@@ -99,7 +100,7 @@ class FsspecStorage(Storage):
         try:
             yield
         except Exception as error:
-            raise self._explain(error, name) from error
+            raise self._explain(error, name) from safe_cause(error)
 
     def _call(self, name: str, request: Callable[[Any, str], T], *, listing: bool = False) -> T:
         """`request(filesystem, path)`, repeated while it fails in a way that may pass. Raises only OSErrors."""
@@ -117,7 +118,7 @@ class FsspecStorage(Storage):
                     if time.monotonic() >= deadline:
                         self._gave_up_at = time.monotonic()
                         raise
-                    logger.debug("Retrying %s: %s", self.path(name), redact(repr(error)))
+                    logger.debug("Retrying %s: %s", self.path(name), repr(error))
                 else:
                     self._answered, self._gave_up_at = True, -math.inf
                     return result
@@ -167,7 +168,7 @@ class FsspecStorage(Storage):
     def _range(self, name: str, start: int, end: int) -> bytes:
         return self._find(name, lambda fs, path: bytes(fs.cat_file(path, start=start, end=end)))
 
-    def _fill(self, name: str, offset: int, view: memoryview) -> int:
+    def read_range_into(self, name: str, offset: int, view: memoryview) -> int:
         """Read into `view`, and say how many bytes there were."""
         data = self._range(name, offset, offset + len(view))
         view[: len(data)] = data
@@ -243,7 +244,9 @@ class _RangeReader(Reader):
     def read_into(self, offset: int, buffer: memoryview) -> None:
         for start in range(0, buffer.nbytes, RANGE_BYTES):
             view = buffer.cast("B")[start : start + RANGE_BYTES]
-            if offset + buffer.nbytes > self.size or self.storage._fill(self.name, offset + start, view) < len(view):
+            if offset + buffer.nbytes > self.size or self.storage.read_range_into(
+                self.name, offset + start, view
+            ) < len(view):
                 raise EOFError(f"{self.storage.path(self.name)} ends before byte {offset + buffer.nbytes}")
 
     def close(self) -> None:

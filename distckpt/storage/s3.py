@@ -106,7 +106,7 @@ class S3Storage(BucketStorage):
     def _size(self, name: str) -> int:
         return int(self._find(name, lambda fs, path: _send(fs, "head_object", path))["ContentLength"])
 
-    def _fill(self, name: str, offset: int, view: memoryview) -> int:
+    def read_range_into(self, name: str, offset: int, view: memoryview) -> int:
         def request(fs: Any, path: str) -> int:
             body = _send(fs, "get_object", path, Range=f"bytes={offset}-{offset + len(view) - 1}")["Body"]
             return int(sync(fs.loop, _receive, body, view))

@@ -5,21 +5,25 @@ import mmap
 import os
 import threading
 from collections.abc import Collection, Mapping, Sequence
+from concurrent.futures import Future
 from contextlib import suppress
+from functools import partial
 
 import torch
 
+from distckpt.background import spawn
 from distckpt.format import slot as slot_format
 from distckpt.format.slot import Extent, read_contents
-from distckpt.launcher import keeping
-from distckpt.launcher.keeping import ProcessId
+from distckpt.processes import ProcessId
 from distckpt.save import cuda
 from distckpt.save.memory import Region
+from distckpt.snapshots.keeper import client
 from distckpt.storage import Storage
-from distckpt.storage.memory import shared_buffer
+from distckpt.storage.memory import map_in, shared_buffer
 
 OWN, RECEIVED = "own", "received"  # what a slot is for: this rank's state, or the shards that lag behind it
 Wanted = dict[str, tuple[int, int]]  # by purpose: how many slots, and the bytes of each
+_PUNCH_HOLE_AND_KEEP_SIZE = 3
 
 
 class Slot:
@@ -34,7 +38,9 @@ class Slot:
         contents = read_contents(self.descriptor)
         self.snapshot = contents.note.id if contents else None
         self._memory = memoryview(b"")
-        self._locked_for: torch.device | None = None
+        self._locks: cuda.PageLocks | None = None
+        self._preparing: Future[None] | None = None  # in the background, until that is known to have succeeded
+        self._stop = threading.Event()
         self._files: dict[str, Extent] = {}
         self._end = 0
         self._is_trimmed = False  # of what a larger snapshot has left
@@ -46,26 +52,35 @@ class Slot:
         return os.fstat(self.descriptor).st_blocks * 512
 
     def reserve(self, nbytes: int, device: torch.device | None) -> None:
-        """Raises OSError now for memory whose lack would be a SIGBUS later. The contents stay."""
-        os.posix_fallocate(self.descriptor, 0, nbytes)
-        if nbytes != len(self._memory):
-            self._unmap()
-            self._memory, self._is_trimmed = shared_buffer(self.descriptor, nbytes), False
-            if device and cuda.page_lock(self._address, nbytes, device):
-                self._locked_for = device
+        """Allocate, map and page-lock its memory: see `is_ready` if that is more than one part. The contents stay."""
+        self._stop_preparing()
+        if nbytes <= cuda.LOCK_BYTES:
+            self._prepare(nbytes, device)
+        else:
+            self._preparing = spawn(partial(self._prepare, nbytes, device))
+
+    def is_ready(self, *, wait: bool = False) -> bool:
+        """Like `reserve`, it raises OSError for memory whose lack would be a SIGBUS later."""
+        if self._preparing and (wait or self._preparing.done()):
+            self._preparing.result()
+            self._preparing = None
+        return not self._preparing
 
     def clear(self) -> None:
         with self._writing:
             slot_format.clear(self.descriptor)
         self.snapshot = None
 
-    def begin(self, snapshot: str, extents: Sequence[Extent]) -> list[Region]:
-        """Give up the snapshot that it holds. Returns memory for the shards, which must have been reserved."""
+    def begin(self, snapshot: str) -> None:
+        """Give up the snapshot that it holds."""
         self.clear()
         if not self._is_trimmed:
             self._free_from(len(self._memory))
         self.snapshot, self._files, self._end, self._is_trimmed = snapshot, {}, len(self._memory), True
-        return [Region(self._memory[offset : offset + size]) for offset, size in extents]
+
+    def regions(self, extents: Sequence[Extent]) -> list[Region]:
+        """Memory for the shards, good until the next `reserve`."""
+        return [Region(self._memory[offset : offset + size], offset) for offset, size in extents]
 
     def add(self, files: Mapping[str, Extent | bytes | memoryview]) -> None:
         """Each file is a region that has been filled, or small enough to be appended."""
@@ -84,6 +99,7 @@ class Slot:
 
     def close(self, *, free: bool) -> None:
         """With `free` the memory goes even though forked children, such as a DataLoader's workers, have the memfd."""
+        self._stop_preparing()
         self._unmap()
         if free:
             self._free_from(0)
@@ -91,22 +107,40 @@ class Slot:
             os.close(self.descriptor)
             self.descriptor = -1
 
-    @property
-    def _address(self) -> int:
-        return ctypes.addressof(ctypes.c_char.from_buffer(self._memory))
+    def _prepare(self, nbytes: int, device: torch.device | None) -> None:
+        if not self._locks or nbytes != len(self._memory):
+            self._unmap()
+            os.posix_fallocate(self.descriptor, nbytes - 1, 1)  # the file must be as long as its mapping
+            self._memory, self._is_trimmed = shared_buffer(self.descriptor, nbytes), False
+            self._locks = cuda.PageLocks(self._memory)
+        for start in range(0, nbytes, cuda.LOCK_BYTES):
+            if self._stop.is_set():
+                return
+            end = min(start + cuda.LOCK_BYTES, nbytes)
+            os.posix_fallocate(self.descriptor, start, end - start)
+            map_in(self._memory[start:end])
+            self._locks.resize(max(end, self._locks.nbytes), device)
+
+    def _stop_preparing(self) -> None:
+        if self._preparing:
+            self._stop.set()
+            self._preparing.exception()
+            self._stop.clear()
+            self._preparing = None
 
     def _unmap(self) -> None:
-        if self._locked_for:
-            cuda.page_unlock(self._address, self._locked_for)
-        self._memory, self._locked_for = memoryview(b""), None
+        if self._locks:
+            self._locks.resize(0, None)
+        self._memory, self._locks = memoryview(b""), None
 
     def _free_from(self, offset: int) -> None:
         """By a hole: a shorter file would be a SIGBUS for an abandoned writer that still reads it."""
         offset += -offset % mmap.PAGESIZE
         with self._writing:
             if (size := os.fstat(self.descriptor).st_size) > offset:
-                with mmap.mmap(self.descriptor, size) as pages:
-                    pages.madvise(mmap.MADV_REMOVE, offset)
+                # Python has no call for it but on a mapping, for which `ulimit -v` may leave no room.
+                hole = ctypes.c_int64(offset), ctypes.c_int64(size - offset)
+                ctypes.CDLL(None).fallocate(self.descriptor, _PUNCH_HOLE_AND_KEEP_SIZE, *hole)
 
 
 class KeeperLink:
@@ -114,7 +148,7 @@ class KeeperLink:
 
     def __init__(self, owner: ProcessId, holder: str, storage: Storage, location: str, timeout: float) -> None:
         """`owner` is the process whose life the keeper shares, and `location` how the keeper can open `storage`."""
-        self.name = keeping.keeper_name(owner)
+        self.name = client.keeper_name(owner)
         self.folder = storage.identity()
         self._owner = owner
         self._holder = holder
@@ -129,14 +163,16 @@ class KeeperLink:
     def fetch(self) -> list[tuple[int, Slot]]:
         """The slots that earlier ranks have left, each with the rank that had it. The caller closes them."""
         try:
-            found, _ = keeping.request(self.name, self._timeout, "fetch", folder=self.folder)
+            found, _ = client.request(
+                self.name, self._timeout, "fetch", folder=self.folder, reader=ProcessId.of(os.getpid())
+            )
         except (ConnectionError, PermissionError):  # no keeper of ours is listening
             return []
         return [(rank, Slot(purpose, descriptor)) for (rank, purpose), descriptor in found]
 
     def hold(self, rank: int, slots: Collection[Slot]) -> None:
         """Have the keeper hold these, and no others of this manager's. Starts a keeper if none runs."""
-        _, process = keeping.request_or_start(
+        _, process = client.request_or_start(
             self._owner,
             self._timeout,
             "hold",
@@ -149,19 +185,23 @@ class KeeperLink:
         )
         self._process = ProcessId(*process)
 
-    def let_go(self, *, finished: bool) -> None:
-        self._tell("let_go", holder=self._holder, finished=finished)
+    def let_go(self) -> None:
+        self._tell("let_go", holder=self._holder)
 
     def free(self) -> None:
         """Have it drop this run folder's slots, of managers that have let go or died."""
         self._tell("free", folder=self.folder)
+
+    def finish_others(self) -> None:
+        """Have it write and drop the slots of run folders that no running process has asked for."""
+        self._tell("finish_unwanted")
 
     def write(self) -> None:
         self._tell("write", folder=self.folder)
 
     def _tell(self, kind: str, **fields: object) -> None:
         with suppress(ConnectionError, TimeoutError, PermissionError):  # no keeper of ours is listening
-            keeping.request(self.name, self._timeout, kind, (), **fields)
+            client.request(self.name, self._timeout, kind, (), **fields)
 
 
 class Slots:
@@ -171,6 +211,7 @@ class Slots:
         self._keeper = keeper
         self._rank = rank
         self._slots: list[Slot] = []
+        self._extra: Slot | None = None  # that `add_one` is preparing
         self._own_bytes = 0
         self._device: torch.device | None = None
 
@@ -193,6 +234,7 @@ class Slots:
     def reserve(self, wanted: Wanted, retained: Collection[str], device: torch.device | None) -> None:
         """For each purpose, have this many slots of this size, and no more. Raises OSError if memory is short."""
         self._own_bytes, self._device = wanted[OWN][1], device
+        self._drop_extra()
         try:
             for purpose in (OWN, RECEIVED):
                 count, size = wanted.get(purpose, (0, 0))
@@ -209,16 +251,28 @@ class Slots:
         finally:
             self._keeper.hold(self._rank, self._slots)
 
+    def are_ready(self, *, wait: bool) -> bool:
+        """After `reserve`. Raises OSError if memory is short."""
+        return all(slot.is_ready(wait=wait) for slot in self._slots)
+
+    @property
+    def is_adding(self) -> bool:
+        return self._extra is not None
+
     def add_one(self) -> bool:
-        """One more slot for this rank's state, if the kernel gives the memory."""
-        slot = Slot(OWN)
+        """One more slot for this rank's state, if the kernel gives the memory. Call it again while `is_adding`."""
         try:
-            slot.reserve(self._own_bytes, self._device)
-            self._keeper.hold(self._rank, [*self._slots, slot])
+            if not self._extra:
+                self._extra = Slot(OWN)
+                self._extra.reserve(self._own_bytes, self._device)
+            if not self._extra.is_ready():
+                return False
+            self._keeper.hold(self._rank, [*self._slots, self._extra])
         except OSError:
-            slot.close(free=True)
+            self._drop_extra()
             return False
-        self._slots.append(slot)
+        self._slots.append(self._extra)
+        self._extra = None
         return True
 
     def free_slot(self, purpose: str, retained: Collection[str]) -> Slot | None:
@@ -231,12 +285,18 @@ class Slots:
 
     def close(self, *, free: bool) -> None:
         """Without `free` the keeper goes on holding them."""
+        self._drop_extra()
         slots, self._slots = self._slots, []
         for slot in slots:
             slot.close(free=free)
-        self._keeper.let_go(finished=False)
+        self._keeper.let_go()
         if free:
             self._keeper.free()
+
+    def _drop_extra(self) -> None:
+        extra, self._extra = self._extra, None
+        if extra:
+            extra.close(free=True)
 
     def _of(self, purpose: str) -> list[Slot]:
         return [slot for slot in self._slots if slot.purpose == purpose]

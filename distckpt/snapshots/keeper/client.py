@@ -12,47 +12,30 @@ import socket
 import struct
 import subprocess
 import sys
+import sysconfig
 import time
 from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
-from distckpt.comm.host import host_id
+from distckpt.processes import ProcessId, pid_space
 
 _CREDENTIALS = struct.Struct("iII")  # pid, uid, gid
 _LONGEST_MESSAGE = 1 << 16
 _MOST_DESCRIPTORS = 253  # in one message
 _START_ATTEMPTS = 100
 # The first process ends at once, so that the keeper is not a child that the rank would have to reap.
+# The folders that the script has added come last: one may hold a `logging.py`, which came too late to harm the rank.
 _KEEPER = (
-    "import os, sys; os.fork() and os._exit(0); sys.path[:] = sys.argv[1].split(os.pathsep); "
-    "from distckpt.launcher.keeper import main; main(*map(int, sys.argv[2:]))"
+    "import os, sys; os.fork() and os._exit(0); first, last = (each.split(os.pathsep) for each in sys.argv[1:3]); "
+    "sys.path[:] = first + sys.path + last; "
+    "from distckpt.snapshots.keeper.server import main; main(*map(int, sys.argv[3:]))"
 )
 
 
-class ProcessId(NamedTuple):
-    """Names one process for good, although its pid will be used again."""
-
-    pid: int
-    started: int  # in clock ticks since the boot
-
-    @staticmethod
-    def of(pid: int) -> "ProcessId":
-        """`started` is 0 if there is no such process any more."""
-        try:
-            fields = Path(f"/proc/{pid}/stat").read_bytes().rpartition(b")")[2].split()
-        except (FileNotFoundError, ProcessLookupError):
-            return ProcessId(pid, 0)
-        return ProcessId(pid, 0 if fields[0] in (b"Z", b"X") else int(fields[19]))
-
-    def is_running(self) -> bool:
-        return self.started > 0 and self == ProcessId.of(self.pid)
-
-
 def keeper_name(owner: ProcessId) -> str:
-    namespace = os.readlink("/proc/self/ns/pid")
-    return hashlib.sha256(f"{host_id()} {namespace} {os.getuid()} {tuple(owner)}".encode()).hexdigest()[:16]
+    return hashlib.sha256(f"{pid_space()} {os.getuid()} {tuple(owner)}".encode()).hexdigest()[:16]
 
 
 def send(link: socket.socket, message: object, descriptors: Sequence[int] = ()) -> None:
@@ -131,9 +114,10 @@ def _start(name: str, owner: ProcessId) -> None:
             time.sleep(0.01)
             return
         listener.listen(socket.SOMAXCONN)
-        path = os.pathsep.join([*map(os.path.abspath, sys.path), str(Path(__file__).parents[2])])
+        first = os.pathsep.join([sysconfig.get_path("stdlib"), str(Path(__file__).parents[3])])
+        last = os.pathsep.join(map(os.path.abspath, sys.path))
         subprocess.run(
-            [sys.executable, "-c", _KEEPER, path, *map(str, (listener.fileno(), owner.started, owner.pid))],
+            [sys.executable, "-c", _KEEPER, first, last, *map(str, (listener.fileno(), owner.started, owner.pid))],
             pass_fds=[listener.fileno()],
             start_new_session=True,
             cwd="/",

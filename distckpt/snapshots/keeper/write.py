@@ -7,24 +7,41 @@ import os
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 
+from distckpt.errors import CheckpointError
 from distckpt.format.shard import chunks
 from distckpt.format.slot import Contents
-from distckpt.format.snapshot import NOTE, Note
+from distckpt.format.snapshot import NOTE, SnapshotNote
 from distckpt.run.catalog import Catalog
 from distckpt.run.folder import MANIFEST, inside
 from distckpt.run.run import Run
-from distckpt.run.snapshots import Token, owed_save, remove_snapshot, survey_written, tokens_in, withdraw, written_steps
+from distckpt.snapshots.inventory import (
+    Token,
+    has_written,
+    owed_save,
+    remove_snapshot,
+    report_failure,
+    survey_written,
+    tokens_in,
+    withdraw,
+)
 from distckpt.storage import LocalStorage, Storage, open_storage
 
 
 def write_slots(location: str, keeper: str, slots: Sequence[Contents]) -> None:
     """Write what a later job may need of these slots, if the run folder still has the keeper's token."""
-    with _without_creating(location) as location:
-        run = Run.open(location)
-        for token in tokens_in(run.storage):
-            if token.keeper == keeper:
+    with _without_creating(location) as path:
+        run = Run.open(path)
+        tokens = [token for token in tokens_in(run.storage) if token.keeper == keeper]
+        try:
+            for token in tokens:
                 with _locked(run.storage, token):
                     _write_line(run, token, [slot for slot in slots if slot.note.token == token.value])
+        except (OSError, CheckpointError) as error:
+            if any(token in tokens_in(run.storage) for token in tokens):
+                report_failure(run.storage, keeper, str(error).replace(path, location))
+            raise
+        if not tokens:
+            withdraw(run.storage, keeper)
 
 
 def is_being_written(storage: Storage, token: Token) -> bool:
@@ -32,8 +49,8 @@ def is_being_written(storage: Storage, token: Token) -> bool:
     if not isinstance(storage, LocalStorage):
         return False
     try:
-        with open(storage.path(token.file), "rb") as file:
-            fcntl.lockf(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
+        with _opened(storage, token) as descriptor:
+            fcntl.lockf(descriptor, fcntl.LOCK_SH | fcntl.LOCK_NB)
     except OSError as error:
         return error.errno == errno.EAGAIN
     return False
@@ -43,12 +60,18 @@ def _write_line(run: Run, token: Token, slots: Sequence[Contents]) -> None:
     storage, checkpoints = run.storage, run.survey()
     for note in _worth_writing(slots, checkpoints):
         files = {name: slot for slot in slots if slot.note.id == note.id for name in slot.files}
-        for name in sorted(files, key=lambda name: (name == MANIFEST, name == NOTE, name)):
-            if token not in tokens_in(storage):  # a later job has taken the run over, or the user has deleted it
-                return
-            offset, size = files[name].files[name]
-            memory = memoryview(mmap.mmap(files[name].descriptor, 0))
-            storage.write(inside(note.folder, name), chunks(memory[offset : offset + size]))
+        missing = files.keys() - storage.list(note.folder).keys()
+        try:
+            for name in sorted(missing, key=lambda name: (name == MANIFEST, name == NOTE, name)):
+                if token not in tokens_in(storage):  # a later job has taken the run over, or the user has deleted it
+                    return
+                offset, size = files[name].files[name]
+                memory = memoryview(mmap.mmap(files[name].descriptor, 0))
+                storage.write(inside(note.folder, name), chunks(memory[offset : offset + size]))
+        except OSError:
+            if note.keepers == 1:  # no other has the rest, so this part would only fill the disk
+                remove_snapshot(storage, note.folder)
+            raise
 
     _, survey = survey_written(run, checkpoints)
     if resumable := survey.resumable():
@@ -57,11 +80,11 @@ def _write_line(run: Run, token: Token, slots: Sequence[Contents]) -> None:
         for older in survey.inventory.notes:
             if older.number < newest.number and older.id not in spared:
                 remove_snapshot(storage, older.folder)
-    elif not written_steps(storage):
+    elif not has_written(storage):
         withdraw(storage, token.keeper)
 
 
-def _worth_writing(slots: Sequence[Contents], checkpoints: Catalog) -> list[Note]:
+def _worth_writing(slots: Sequence[Contents], checkpoints: Catalog) -> list[SnapshotNote]:
     """The most needed first, in case the keeper is killed.
 
     A manifest in any slot shows that all ranks have their shards. A newer snapshot without one may have it on
@@ -100,7 +123,16 @@ def _locked(storage: Storage, token: Token) -> Iterator[None]:
     if not isinstance(storage, LocalStorage):
         yield
         return
-    with open(storage.path(token.file), "r+b") as file:
+    with _opened(storage, token, os.O_RDWR) as descriptor:
         with suppress(OSError):  # a filesystem without locks
-            fcntl.lockf(file, fcntl.LOCK_EX)
+            fcntl.lockf(descriptor, fcntl.LOCK_EX)
         yield
+
+
+@contextmanager
+def _opened(storage: Storage, token: Token, flags: int = os.O_RDONLY) -> Iterator[int]:
+    descriptor = os.open(storage.path(token.file), flags | os.O_NONBLOCK)  # a FIFO would wait for its other end
+    try:
+        yield descriptor
+    finally:
+        os.close(descriptor)

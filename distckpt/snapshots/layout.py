@@ -35,7 +35,7 @@ class Held(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Layout:
+class SnapshotLayout:
     """One rank's part in the snapshots of one plan."""
 
     plan: Plan
@@ -89,7 +89,7 @@ def choose_backers(nodes: Sequence[Node], copies: int) -> list[list[int]]:
     return backers
 
 
-def lay_out(plan: Plan, rank: int, backers: Sequence[Sequence[int]]) -> Layout:
+def lay_out(plan: Plan, rank: int, backers: Sequence[Sequence[int]]) -> SnapshotLayout:
     @cache
     def plan_of(other: int) -> Plan:
         return plan if other == rank else plan.for_rank(other)
@@ -114,7 +114,7 @@ def lay_out(plan: Plan, rank: int, backers: Sequence[Sequence[int]]) -> Layout:
     turns = sorted((theirs.index(rank), other) for other, theirs in enumerate(backers) if rank in theirs)
     backed = {other: shards_of(other) for _, other in turns}
     replicated, unique = shards_of(rank)
-    return Layout(
+    return SnapshotLayout(
         plan=plan,
         own=[*replicated, *unique],
         replicas=[each for shards, _ in backed.values() for each in shards],

@@ -1,6 +1,6 @@
 """Which snapshots the ranks retain, and so which slot the next one may overwrite. Pure functions.
 
-Before each snapshot, every rank waits for its own seal of the one before, and then all exchange a `Progress`. So no
+Before each snapshot, every rank waits for its own seal of the one before, and then all exchange a `SealProgress`. So no
 rank overwrites a slot until every rank has sealed a newer snapshot.
 """
 
@@ -9,7 +9,7 @@ from dataclasses import dataclass, replace
 
 
 @dataclass(frozen=True)
-class Progress:
+class SealProgress:
     """How far one rank has got with the work on earlier snapshots."""
 
     sealed: bool  # the one taken last
@@ -32,7 +32,7 @@ class Retained:
     def ids(self) -> set[str]:
         return {each for each in vars(self).values() if each}
 
-    def after(self, reports: Collection[Progress]) -> "Retained":
+    def after(self, reports: Collection[SealProgress]) -> "Retained":
         """What is still needed once all ranks have reported."""
         if all(each.sealed for each in reports):
             result = replace(self, newest=self.taken or self.newest, taken=None)
@@ -46,9 +46,9 @@ class Retained:
 
     def at_most(self, sealed: bool) -> set[str]:
         """What `after` may still need, for a rank that asks itself whether it has room."""
-        return self.after([Progress(sealed, False, False, False)]).ids
+        return self.after([SealProgress(sealed, False, False, False)]).ids
 
-    def allows_another(self, reports: Collection[Progress]) -> bool:
+    def allows_another(self, reports: Collection[SealProgress]) -> bool:
         """Call it on the result of `after`. Every rank has a slot for each purpose but a save's."""
         return self.owed is None or all(each.has_room for each in reports)
 

@@ -1,7 +1,7 @@
 """The keeper: a process without torch that holds the slots of one launcher's ranks, so that they outlive the ranks.
 
 Its owner is the launcher, or without one the script. Once the owner and the ranks have ended, it writes the snapshots
-into their run folders and ends. It ends earlier when it has nothing left to hold. `keeping` is the other end.
+into their run folders and ends. It ends earlier when it has nothing left to hold. `client` is the other end.
 """
 
 import os
@@ -13,10 +13,9 @@ from dataclasses import dataclass, replace
 
 from distckpt.errors import CheckpointError
 from distckpt.format.slot import read_contents
-from distckpt.launcher.keeping import ProcessId, check_same_user, keeper_name, receive, send
-from distckpt.run.slots import write_slots
-from distckpt.run.snapshots import withdraw
-from distckpt.storage import open_storage
+from distckpt.processes import ProcessId
+from distckpt.snapshots.keeper.client import check_same_user, keeper_name, receive, send
+from distckpt.snapshots.keeper.write import write_slots
 
 POLL_SECONDS = 0.1
 REQUEST_SECONDS = 5.0  # for a rank that freezes in the middle of one
@@ -34,7 +33,6 @@ class _Kept:
     location: str
     holder: str  # one rank's manager
     process: ProcessId | None  # None once that manager has let go
-    finished: bool = False  # its script has run to its end
 
     @property
     def in_use(self) -> bool:
@@ -49,13 +47,16 @@ class Keeper:
         self._owner = owner
         self._name = keeper_name(owner)
         self._slots: dict[int, _Kept] = {}  # by inode
+        self._readers: dict[str, ProcessId] = {}  # by folder: who has fetched its slots, and may yet take them over
         self._is_done = False
         self._link = listener  # of the request in hand
         self._received: list[int] = []
 
     def serve(self) -> None:
+        poller = select.poll()  # unlike `select`, it takes a descriptor of any number
+        poller.register(self._listener, select.POLLIN)
         while not self._is_done:
-            if select.select([self._listener], [], [], POLL_SECONDS)[0]:
+            if poller.poll(POLL_SECONDS * 1000):
                 with self._listener.accept()[0] as self._link, suppress(OSError):  # the caller has died
                     self._answer()
             elif self._job_has_ended():
@@ -67,24 +68,29 @@ class Keeper:
         self._drop([key for key, slot in self._slots.items() if key in given or slot.holder == holder])
         for (key, descriptor), label in zip(given.items(), labels, strict=True):
             self._slots[key] = _Kept(descriptor, label, folder, location, holder, ProcessId(*process))
+        self._readers.pop(folder, None)
         self._is_done = not self._slots
         return ProcessId.of(os.getpid())
 
-    def let_go(self, holder: str, finished: bool) -> None:
+    def let_go(self, holder: str) -> None:
         for key, slot in self._slots.items():
             if slot.holder == holder:
-                self._slots[key] = replace(slot, process=None, finished=finished)
+                self._slots[key] = replace(slot, process=None)
 
-    def fetch(self, folder: str) -> None:
+    def fetch(self, folder: str, reader: list[int]) -> None:
         """Hand out the slots that earlier ranks have left, unless one of those ranks is still at work."""
-        # A script that makes one manager after another, and closes none, must not pile up their slots.
-        for other in self._folders() - {folder}:
-            if all(slot.process is None for slot in self._slots_of(other)):
-                self._finish_folder(other)
+        self._readers[folder] = ProcessId(*reader)
         slots = self._slots_of(folder)
         if not any(slot.in_use for slot in slots):
             for slot in slots:
                 send(self._link, slot.label, [slot.descriptor])
+
+    def finish_unwanted(self) -> None:
+        """A job is about to take slots. Those of earlier attempts and managers with other folders must not pile up."""
+        for folder in self._folders():
+            reader = self._readers.get(folder)
+            if not (reader and reader.is_running()) and not any(slot.in_use for slot in self._slots_of(folder)):
+                self._finish_folder(folder)
 
     def free(self, folder: str) -> None:
         """Drop the slots that earlier ranks have left."""
@@ -124,10 +130,7 @@ class Keeper:
     def _finish_folder(self, folder: str) -> str | None:
         slots = self._slots_of(folder)
         try:
-            if all(slot.finished for slot in slots):
-                withdraw(open_storage(slots[0].location), self._name)
-            else:
-                self._write(slots)
+            self._write(slots)
         except (OSError, CheckpointError) as error:
             return str(error)
         finally:

@@ -12,7 +12,9 @@ from torch.optim.optimizer import register_optimizer_step_post_hook, register_op
 
 from distckpt.policy.schedule import least_loss_interval
 from distckpt.run.lineage import Lineage
-from distckpt.state.live import Live
+from distckpt.state.live import Live, holders_in
+from distckpt.state.optim.accumulation import Accumulation
+from distckpt.tensors import internals
 
 RECENT_SNAPSHOTS = 4
 
@@ -51,6 +53,9 @@ class SnapshotSchedule:
     def add_cost(self, seconds: float) -> None:
         self._costs = [*self._costs, seconds][-RECENT_SNAPSHOTS:]
 
+    def add_to_last_cost(self, seconds: float) -> None:
+        self._costs[-1] += seconds
+
     def pace(self, trained_seconds: float) -> list[Pace]:
         """This rank's messages for `adapt`."""
         if isinstance(self._every, int) or not self._calls:
@@ -75,6 +80,7 @@ class StepWatch:
         self.may_miss_a_step = False  # a step may end with no call of `before_step`
         self._before_step: Callable[[], None] | None = before_step
         self._stepped = False
+        self._accumulation = Accumulation()  # for where a step may go unseen
         self._needs_step: bool | None = None  # None until the state has been looked at
         self._scalers: list[Any] = []
         self._scales: list[float] = []
@@ -91,6 +97,7 @@ class StepWatch:
         self._scalers = [obj for _, obj in live.of_kind("stateful") if isinstance(obj, torch.amp.GradScaler)]
         self._scales = [scaler.get_scale() for scaler in self._scalers]
         self._stepped = False
+        self._accumulation.restart()
         self.may_miss_a_step = not self._needs_step or any(scaler.is_enabled() for scaler in self._scalers)
         if self._needs_step and len(self._hooks) == 1:
             self._hooks.append(register_optimizer_step_pre_hook(torch.compiler.disable(self._pre_hook)))
@@ -102,7 +109,9 @@ class StepWatch:
             self.look_at(state)
         before, self._scales = self._scales, [scaler.get_scale() for scaler in self._scalers]
         self._stepped = False
-        self.step_has_ended = stepped or not self._needs_step or self._scales != before
+        self._accumulation.count_call(state)
+        needs_none = not self._needs_step and not self._accumulation.is_open(state)
+        self.step_has_ended = stepped or needs_none or self._scales != before
 
     def close(self) -> None:
         """Any thread may call it. Another than the caller's leaves the hooks, which that one may be going through."""
@@ -116,3 +125,11 @@ class StepWatch:
 
     def _post_hook(self, *_: object) -> None:
         self._stepped = True
+
+
+def signs_of_training(state: Mapping[str, object]) -> list[int]:
+    """Numbers that change with a forward pass on this thread, and with any change of the weights in place."""
+    optimizers = [obj for _, kind, obj in holders_in(state) if kind == "optimizer"]
+    tensors = [each for optimizer in optimizers for group in optimizer.param_groups for each in group["params"]]
+    tensors += [obj for obj in state.values() if isinstance(obj, torch.Tensor)]
+    return [internals.autograd_nodes_made(), *map(internals.version_of, tensors)]
