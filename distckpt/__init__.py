@@ -1,7 +1,10 @@
 """A fast, exact checkpoint manager for distributed PyTorch training."""
 
+import logging
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
+
+from distckpt.redaction import redact_record
 
 if TYPE_CHECKING:
     from distckpt.checkpointer.pending import PendingSave as PendingSave
@@ -9,6 +12,7 @@ if TYPE_CHECKING:
     from distckpt.errors import CheckpointError as CheckpointError
     from distckpt.errors import CheckpointNotFoundError as CheckpointNotFoundError
     from distckpt.errors import CorruptCheckpointError as CorruptCheckpointError
+    from distckpt.errors import DivergedError as DivergedError
     from distckpt.errors import InvalidArgumentError as InvalidArgumentError
     from distckpt.errors import PeerError as PeerError
     from distckpt.errors import Preempted as Preempted
@@ -22,10 +26,12 @@ if TYPE_CHECKING:
     from distckpt.restore.checkpoint import open_checkpoint as open_checkpoint
     from distckpt.run.catalog import CheckpointInfo as CheckpointInfo
     from distckpt.run.run import list_checkpoints as list_checkpoints
-    from distckpt.state.objects.registry import register_type as register_type
+    from distckpt.standalone import load_checkpoint as load_checkpoint
+    from distckpt.standalone import save_checkpoint as save_checkpoint
     from distckpt.state.wrappers import PerRank as PerRank
     from distckpt.state.wrappers import Trainable as Trainable
     from distckpt.state.wrappers import register_wrapper as register_wrapper
+    from distckpt.values.objects.registry import register_type as register_type
     from distckpt.weights import LoadReport as LoadReport
     from distckpt.weights import load_weights as load_weights
     from distckpt.weights import match_suffixes as match_suffixes
@@ -37,6 +43,7 @@ _HOMES = {
     "CheckpointError": "errors",
     "CheckpointNotFoundError": "errors",
     "CorruptCheckpointError": "errors",
+    "DivergedError": "errors",
     "InvalidArgumentError": "errors",
     "PeerError": "errors",
     "Preempted": "errors",
@@ -46,12 +53,14 @@ _HOMES = {
     "CheckpointInfo": "run.catalog",
     "list_checkpoints": "run.run",
     "CheckpointManager": "manager",
+    "save_checkpoint": "standalone",
+    "load_checkpoint": "standalone",
     "Event": "monitor.events",
     "Keep": "policy",
     "Checkpoint": "restore.checkpoint",
     "open_checkpoint": "restore.checkpoint",
     "PendingSave": "checkpointer.pending",
-    "register_type": "state.objects.registry",
+    "register_type": "values.objects.registry",
     "PerRank": "state.wrappers",
     "Trainable": "state.wrappers",
     "register_wrapper": "state.wrappers",
@@ -61,6 +70,8 @@ _HOMES = {
     "register_scheme": "weights",
 }
 __all__ = sorted(_HOMES)
+
+logging.getLogger("distckpt").addFilter(redact_record)
 
 
 def __getattr__(name: str) -> Any:

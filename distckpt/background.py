@@ -3,7 +3,7 @@
 import queue
 import threading
 import time
-from collections.abc import Callable, Generator, Iterator
+from collections.abc import Callable, Generator, Iterator, Sequence
 from concurrent.futures import Future
 from contextlib import closing
 from functools import partial
@@ -61,6 +61,18 @@ class Workers:
         while job := self._jobs.get():
             _settle(*job)
             del job  # an idle thread must not keep a job's tensors alive
+
+
+def for_each(function: Callable[[T], object], items: Sequence[T], threads: int) -> None:
+    """On up to `threads` threads, begun in order. It returns, or raises the first failure, only when all have ended."""
+    if min(threads, len(items)) <= 1:
+        for item in items:
+            function(item)
+        return
+    with closing(Workers("each", threads)) as workers:
+        futures = [workers.submit(partial(function, item)) for item in items]
+    for failure in filter(None, [future.exception() for future in futures]):
+        raise failure
 
 
 def one_ahead(items: Iterator[T]) -> Generator[T, None, None]:

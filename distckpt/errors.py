@@ -1,8 +1,13 @@
 """The errors that distckpt raises."""
 
+from distckpt.redaction import redact
+
 
 class CheckpointError(Exception):
-    """Base of every error about a checkpoint."""
+    """Base of every error about a checkpoint. Its message holds no credential."""
+
+    def __init__(self, *args: object) -> None:
+        super().__init__(*(redact(arg) if isinstance(arg, str) else arg for arg in args))
 
 
 class CorruptCheckpointError(CheckpointError):
@@ -11,6 +16,18 @@ class CorruptCheckpointError(CheckpointError):
 
 class StateMismatchError(CheckpointError):
     """The checkpoint does not fit the live state."""
+
+
+class DivergedError(CheckpointError):
+    """A parameter has turned NaN or infinite. `resume` passes over that state, and takes the last sound one.
+
+    `step` is the one that was being saved, and `parameters` are their names in the checkpoint.
+    """
+
+    def __init__(self, message: str, step: int | None = None, parameters: tuple[str, ...] = ()) -> None:
+        super().__init__(message)
+        self.step = step
+        self.parameters = parameters
 
 
 class PeerError(CheckpointError):
@@ -27,6 +44,10 @@ class UnreachableError(CheckpointError):
 
 class InterruptedSaveError(CheckpointError):
     """Ctrl-C cut the copy of the state short, so that save is lost. The next `save` does not raise it."""
+
+
+class MirrorTakenError(CheckpointError):
+    """The mirror holds another job's checkpoints, so this job will never upload to it."""
 
 
 class UnsupportedValueError(CheckpointError, TypeError):

@@ -1,12 +1,12 @@
 """CheckpointManager: the public arguments and their documentation. The work is the Checkpointer's."""
 
-import weakref
 from collections.abc import Callable, Iterable, Mapping
 from contextlib import AbstractContextManager
 from datetime import datetime, timedelta
 from types import TracebackType
 from typing import TYPE_CHECKING, Any, Literal
 
+from distckpt.checkpointer import ending, process, resuming, saving, stepping
 from distckpt.checkpointer.core import Checkpointer
 from distckpt.checkpointer.options import Options
 from distckpt.checkpointer.pending import PendingSave
@@ -74,10 +74,13 @@ class CheckpointManager:
             on_event=on_event,
         )
         self._checkpointer = Checkpointer.join(process_group, directory, state, options)
-        self._checkpointer.finish_at_exit()
         self._state = self._checkpointer.track(state)
         self._restored: CheckpointInfo | None = None
-        weakref.finalize(self, self._checkpointer.finish_in_background).atexit = False
+        self._unattended = ending.Unattended(self._checkpointer, self._state)
+
+    def __del__(self) -> None:
+        if hasattr(self, "_unattended"):  # or `__init__` has raised
+            self._unattended.owner_is_gone(self._state)
 
     @property
     def restored(self) -> CheckpointInfo | None:
@@ -85,12 +88,14 @@ class CheckpointManager:
         return self._restored
 
     def resume(self, step: int | Literal["best"] | None = None, *, skip: Iterable[str] = ()) -> int:
-        """Load the last commit that is whole, or the given step, and return its step: 0 if there is none.
+        """Load the last commit that is whole and sound, or the given step, and return its step: 0 if there is none.
 
-        With `snapshot_every` and no step, it takes a snapshot that a crashed job has left, if that is newer.
+        With no step, it takes a snapshot that a crashed job has left, if that is newer.
         `resume(step=0)` starts afresh. The entries in `skip` are left as they are.
+
+        A job goes back to a step only once: after its launcher has restarted it, the same call goes on from the newest.
         """
-        self._restored = self._checkpointer.resume(self._state, step, skip)
+        self._restored = resuming.resume(self._checkpointer, self._state, step, skip)
         return self._restored.step if self._restored else 0
 
     def load(
@@ -105,11 +110,11 @@ class CheckpointManager:
 
         `rename` maps an entry's name here to its name in the source.
         """
-        return self._checkpointer.load(self._state, source, step, skip, rename)
+        return resuming.load(self._checkpointer, self._state, source, step, skip, rename)
 
     def peek(self, entry: str, default: object = None) -> Any:
         """One entry of the checkpoint that `resume` would take, or `default`. The state is left alone."""
-        return self._checkpointer.peek(entry, default)
+        return resuming.peek(self._checkpointer, entry, default)
 
     def save(
         self, step: int, *, metrics: Mapping[str, float] | None = None, pin: bool = False, blocking: bool = False
@@ -119,15 +124,15 @@ class CheckpointManager:
         A pinned checkpoint is never pruned. With `blocking`, return only once it is durable. A step that is saved
         again keeps its pin and its metrics.
         """
-        return self._checkpointer.save(self._state, step, metrics, pin, blocking)
+        return saving.save(self._checkpointer, self._state, step, metrics, pin, blocking)
 
     def maybe_save(self, step: int, *, metrics: Mapping[str, float] | None = None) -> PendingSave | None:
         """Call after every step. Saves when it is time to; on preemption, saves durably and raises `Preempted`."""
-        return self._checkpointer.maybe_save(self._state, step, metrics)
+        return stepping.maybe_save(self._checkpointer, self._state, step, metrics)
 
     def should_save(self, step: int) -> bool:
         """Whether `maybe_save(step)` would save, so that a loop can evaluate first. That call keeps to the answer."""
-        return self._checkpointer.should_save(self._state, step)
+        return stepping.should_save(self._checkpointer, self._state, step)
 
     def record(self, step: int, metrics: Mapping[str, float]) -> None:
         """Add metrics to a saved step, from any one rank. The next `save`, `wait` or `close` applies them."""
@@ -143,15 +148,15 @@ class CheckpointManager:
 
     def wait(self) -> None:
         """Return once everything asked for so far is durable, in the mirror too."""
-        self._checkpointer.wait()
+        saving.wait(self._checkpointer)
 
     def close(self) -> None:
-        """Wait, then release the buffer, the lock, the connections and the signal handlers.
+        """Save the last step that `maybe_save` saw, wait, and release the memory, the lock and the signal handlers.
 
         A SIGTERM that no `maybe_save` has served would have ended the process, so it raises `Preempted` here.
         """
         self._state.stop_watching()
-        self._checkpointer.close()
+        ending.close(self._checkpointer, self._state)
 
     def __enter__(self) -> "CheckpointManager":
         return self
@@ -161,8 +166,11 @@ class CheckpointManager:
             self.close()
             return
         self._state.stop_watching()
-        failure = self._checkpointer.shutdown()
+        if process.is_success(error):
+            failure = ending.leave(self._checkpointer, self._state)
+        else:
+            failure = ending.shutdown(self._checkpointer)
         if failure and isinstance(error, SystemExit | GeneratorExit) and not getattr(error, "code", None):
             raise failure  # or the process would exit with 0
         if failure and not isinstance(error, SystemExit | CheckpointError):
-            self._checkpointer.fail_at_exit(failure)  # `error` may be caught by someone who knows nothing of it
+            ending.fail_at_exit(self._checkpointer, failure)  # `error` may be caught by someone who knows nothing of it

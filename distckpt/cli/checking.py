@@ -10,8 +10,8 @@ from distckpt.cli import display
 from distckpt.cli.options import Json
 from distckpt.comm.ranks import describe, mask_of
 from distckpt.errors import InvalidArgumentError
+from distckpt.redaction import redact
 from distckpt.sizes import parse_size
-from distckpt.storage import redact
 
 if TYPE_CHECKING:
     from distckpt.check import Report

@@ -6,7 +6,7 @@ from typing import Annotated, Any
 from typer import Argument, BadParameter, Option
 
 from distckpt.cli import display
-from distckpt.cli.options import Entry, Folders, Json, Metric, Mode, Sources, Step
+from distckpt.cli.options import Entry, Folders, Json, Metric, Mode, Rank, Sources, Step
 from distckpt.cli.view import View, step_number
 from distckpt.errors import CheckpointError
 from distckpt.format.manifest import Commit
@@ -15,8 +15,8 @@ from distckpt.run.folder import shard_name
 from distckpt.run.labels import set_aside_folders
 from distckpt.run.nested import runs_below
 from distckpt.run.run import Run
-from distckpt.run.snapshots import survey_written
 from distckpt.run.stored import StoredCheckpoint
+from distckpt.snapshots.inventory import survey_written
 
 
 def list_(folders: Folders, json: Json = False) -> None:
@@ -31,7 +31,8 @@ def list_(folders: Folders, json: Json = False) -> None:
     checkpoints = []
     for commit in catalog.commits:
         missing = sum(not places for places in catalog.holders(commit))
-        status = "incomplete" if missing else "complete" if commit.id in line else "rolled back"
+        status = "diverged" if commit.diverged else "complete" if commit.id in line else "rolled back"
+        status = "incomplete" if missing else status
         checkpoints.append(
             {**_summary(view, commit), "status": status, "missing": missing, "resume": commit == resumed}
         )
@@ -115,7 +116,7 @@ def _summary(view: View, commit: Commit) -> dict[str, Any]:
 
 def _checkpoint_status(each: dict[str, Any], has_snapshot: bool) -> str:
     if each["resume"]:
-        return "without snapshot_every, resumes here" if has_snapshot else "<- resumes here"
+        return "" if has_snapshot else "<- resumes here"
     if each["missing"]:
         return f"{each['status']}: {each['missing']} shard(s) not here"
     return "" if each["status"] == "complete" else str(each["status"])
@@ -196,6 +197,7 @@ def diff(
     metric: Metric = None,
     mode: Mode = None,
     entry: Entry = None,
+    rank: Rank = None,
     everything: Annotated[bool, Option("--all", help="Compare every entry's tensors, not only the weights.")] = False,
     top: Annotated[int, Option(min=0, help="How many of the largest changes to show in the table.")] = 10,
     with_a: Annotated[list[str] | None, Option(metavar="DIR", help="A's folder on another node. May repeat.")] = None,
@@ -215,7 +217,7 @@ def diff(
     for folders, wanted, of_run in zip(sources, steps, runs, strict=True):
         # Between a run and a file, a step can only be the run's.
         number = step_number(folders, wanted, metric, mode) if of_run or not any(runs) else None
-        sides.append(open_any(folders, number))
+        sides.append(open_any(folders, number, rank))
     with display.progress("comparing") as report:
         found = compare(*pair(sides[0], sides[1], entry, everything), report)
     if json:

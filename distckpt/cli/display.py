@@ -13,6 +13,7 @@ from rich.text import Text
 
 from distckpt.format.schema import plain_float
 from distckpt.progress import progress_bar
+from distckpt.redaction import redact
 from distckpt.sizes import format_size
 
 progress = progress_bar
@@ -34,7 +35,8 @@ def say(line: object) -> None:
 
 
 def complain(kind: str, message: str) -> None:
-    print(f"{kind}: {printable(' '.join(filter(None, map(str.strip, message.splitlines()))))}", file=sys.stderr)
+    lines = filter(None, map(str.strip, redact(message).splitlines()))
+    print(f"{kind}: {printable(' '.join(lines))}", file=sys.stderr)
 
 
 class Warnings(logging.Handler):

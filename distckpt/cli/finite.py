@@ -8,7 +8,7 @@ import torch
 
 from distckpt.format.geometry import cell_box, cell_count
 from distckpt.format.manifest import Manifest
-from distckpt.state.tensors import DTYPES
+from distckpt.tensors.sharding import DTYPES
 
 
 class Census:
@@ -20,10 +20,10 @@ class Census:
             if not record.dtype.startswith(("float", "bfloat", "complex")) or record.dtype.startswith("float4"):
                 continue
             dtype, (grid, versions) = DTYPES[record.dtype], manifest.layouts[record.layout]
-            for slot in range(cell_count(grid) * len(versions)):
-                version, cell = divmod(slot, cell_count(grid))
+            for variant in range(cell_count(grid) * len(versions)):
+                version, cell = divmod(variant, cell_count(grid))
                 name = f"{record.name} (rank {versions[version][0]})" if manifest.differs(record.name) else record.name
-                for shard, piece in manifest.locate(index, slot, prod(cell_box(record.shape, grid, cell).sizes)):
+                for shard, piece in manifest.locate(index, variant, prod(cell_box(record.shape, grid, cell).sizes)):
                     end = piece.offset + (piece.stop - piece.start) * dtype.itemsize
                     self._floats[shard].append((end, piece.offset, dtype, name))
         for floats in self._floats:

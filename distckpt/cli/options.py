@@ -32,6 +32,7 @@ Sources = Annotated[
 Step = Annotated[str | None, Option("--step", metavar="N|best", help="The checkpoint to take.")]
 Metric = Annotated[str | None, Option("--metric", help="What makes a checkpoint best. By default, as the run's Keep.")]
 Mode = Annotated[Direction | None, Option("--mode", help="Whether the lowest or the highest value is best.")]
+Rank = Annotated[int | None, Option(min=0, help="Whose values to take, where the ranks had different ones.")]
 Entry = Annotated[str | None, Option("--entry", help="The entry that holds the weights. By default, the model.")]
 Dtype = Annotated[str | None, Option("--dtype", help="Convert floats to float32, float16, bfloat16 or float64.")]
 DryRun = Annotated[bool, Option("--dry-run", help="Say what would happen, and change nothing.")]

@@ -7,7 +7,7 @@ from typing import Annotated
 from typer import Argument, Exit, Option
 
 from distckpt.cli import display
-from distckpt.cli.options import Direction, Dtype, Entry, Json, Metric, Mode, Sources, Step
+from distckpt.cli.options import Direction, Dtype, Entry, Json, Metric, Mode, Rank, Sources, Step
 from distckpt.cli.view import step_number
 
 
@@ -26,6 +26,8 @@ def export(
     dtype: Dtype = None,
     max_shard_size: Annotated[str, Option(metavar="SIZE", help="The most that one file of a folder holds.")] = "5GB",
     config: Annotated[str | None, Option(metavar="FILE", help="A config.json, in place of the run's own.")] = None,
+    trained_only: Annotated[bool, Option("--trained-only", help="Accept that Trainable left weights out.")] = False,
+    rank: Rank = None,
     json: Json = False,
 ) -> None:
     """Write one entry's weights as Hugging Face safetensors, or as a .pth."""
@@ -40,6 +42,8 @@ def export(
             dtype=dtype,
             max_shard_size=max_shard_size,
             config=config,
+            trained_only=trained_only,
+            rank=rank,
             progress=report,
         )
     if json:

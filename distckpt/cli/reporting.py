@@ -12,9 +12,9 @@ from distckpt.cli.options import Folders, Json
 from distckpt.cli.view import View
 from distckpt.errors import CheckpointError
 from distckpt.monitor import attempts
-from distckpt.monitor.history import CRASHES, History
+from distckpt.monitor.history import CRASHES, AttemptHistory
 from distckpt.monitor.report import read_history, summarize
-from distckpt.storage import redact
+from distckpt.redaction import redact
 
 Plot = Annotated[
     Path | None, Option("--plot", metavar="FILE", help="Also draw step against wall time, as .png, .svg or .pdf.")
@@ -52,7 +52,7 @@ def report(folders: Folders, plot: Plot = None, json: Json = False) -> None:
         display.say(f"Drew {plot}")
 
 
-def _save_plot(history: History, title: str, file: Path) -> None:
+def _save_plot(history: AttemptHistory, title: str, file: Path) -> None:
     try:
         from distckpt.monitor.plot import draw
     except ModuleNotFoundError as error:
@@ -66,13 +66,14 @@ def _attempt_row(attempt: dict[str, Any]) -> tuple[object, ...]:
     first = "?" if attempt["from_step"] is None else attempt["from_step"]
     has_restart = attempt["down_seconds"] is not None
     redone = "?" if attempt["steps_redone"] is None else attempt["steps_redone"]
+    ending = _ENDINGS.get(attempt["ending"], attempt["ending"])
     return (
         attempt["number"],
         f"{datetime.fromisoformat(attempt['began']).astimezone():%Y-%m-%d %H:%M:%S}",
         _duration(attempt["seconds"]),
         attempt["world_size"],
         f"{first}{_SOURCES.get(attempt['source'], '')} to {attempt['last_step']}",
-        _ENDINGS.get(attempt["ending"], attempt["ending"]),
+        ending if attempt["diverged_at"] is None else f"{ending} (diverged at {attempt['diverged_at']})",
         redone if has_restart else "",
         _duration(attempt["down_seconds"]) if has_restart else "",
     )

@@ -6,8 +6,8 @@ from typing import Any
 
 from accelerate import Accelerator, DistributedType
 
-from distckpt.errors import InvalidArgumentError
-from distckpt.integrations.loader_position import LoaderPosition
+from distckpt import InvalidArgumentError
+from distckpt.integrations.loader_position import PreparedPosition
 
 __all__ = ["state_of"]
 
@@ -27,13 +27,13 @@ def state_of(accelerator: Accelerator) -> dict[str, object]:
     state: dict[str, object] = {}
     for kind, attribute in _LISTS.items():
         for number, obj in enumerate(getattr(accelerator, attribute)):
-            state[f"{kind}_{number}" if number else kind] = LoaderPosition.of(obj) if kind == "dataloader" else obj
+            state[f"{kind}_{number}" if number else kind] = PreparedPosition.of(obj) if kind == "dataloader" else obj
     state |= {f"custom_checkpoint_{number}": obj for number, obj in enumerate(accelerator._custom_objects)}
     if not state:
         raise InvalidArgumentError("this Accelerator has prepared nothing yet: call state_of after accelerator.prepare")
     if accelerator.scaler is not None:
         state["scaler"] = accelerator.scaler
-    return state | {"accumulation": _Accumulation(accelerator)}
+    return state | {"accumulation": _AccumulationState(accelerator)}
 
 
 def check_supported(accelerator: Accelerator) -> None:
@@ -47,7 +47,7 @@ def check_supported(accelerator: Accelerator) -> None:
         )
 
 
-class _Accumulation:
+class _AccumulationState:
     """The counter of `accelerator.accumulate`, and between two optimizer steps the gradients summed so far."""
 
     def __init__(self, accelerator: Accelerator) -> None:

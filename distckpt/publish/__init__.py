@@ -2,6 +2,6 @@
 
 from distckpt.publish.release import export, publish
 from distckpt.publish.tokenizer import keep_tokenizer
-from distckpt.publish.zoo import Gathered, Model, gather
+from distckpt.publish.zoo import GatherResult, Model, gather
 
-__all__ = ["Gathered", "Model", "export", "gather", "keep_tokenizer", "publish"]
+__all__ = ["GatherResult", "Model", "export", "gather", "keep_tokenizer", "publish"]

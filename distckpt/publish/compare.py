@@ -8,7 +8,7 @@ import torch
 
 from distckpt.publish.describe import kind_of, nbytes
 from distckpt.publish.writers import pieces
-from distckpt.state.lazy import LazyTensor
+from distckpt.tensors.lazy import LazyTensor
 
 Tensors = Mapping[str, LazyTensor]
 

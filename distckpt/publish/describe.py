@@ -7,8 +7,9 @@ from contextlib import suppress
 from typing import Any
 
 from distckpt.errors import CheckpointError
+from distckpt.redaction import redact, redact_values
 from distckpt.run.run import is_checkpoint
-from distckpt.state.lazy import LazyTensor
+from distckpt.tensors.lazy import LazyTensor
 from distckpt.weights import Source, is_fetched
 from distckpt.weights.entries import Keys, children, dotted
 from distckpt.weights.fetch.schemes import locate
@@ -28,7 +29,7 @@ class _Brief(reprlib.Repr):
 brief = _Brief().repr
 
 
-class _Description(str):
+class _Unquoted(str):
     """Stands for a value that JSON cannot hold, and is shown without quotes."""
 
     __repr__ = str.__str__
@@ -88,7 +89,10 @@ def describe(source: Source, under: str | None) -> dict[str, Any]:
             entry["nbytes"] += 0 if tied_to else nbytes(value)
         else:
             is_list = isinstance(value, list | tuple) and all(map(_is_scalar, value))
-            values[name] = value if is_list or _is_scalar(value) else _Description(brief(value))
+            if is_list or _is_scalar(value):
+                values[name] = redact_values(value, str(keys[-1]) if keys else "")
+            else:
+                values[name] = _Unquoted(redact(brief(value)))
     return {"entries": list(entries.values()), "tensors": tensors, "values": values}
 
 

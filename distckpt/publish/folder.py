@@ -34,7 +34,7 @@ def split(weights: Mapping[str, Weight], limit: int) -> Shards:
     return {f"model-{n:05d}-of-{len(shards):05d}.safetensors": shard for n, shard in enumerate(shards, 1)}
 
 
-def earlier_export(folder: Path) -> list[str]:
+def weight_files_in(folder: Path) -> list[str]:
     """The weight files that must go, first those that readers start from."""
     names = os.listdir(folder) if folder.is_dir() else []
     old = [name for name in (SINGLE, INDEX) if name in names] + sorted(filter(_SHARD.fullmatch, names))
@@ -44,10 +44,10 @@ def earlier_export(folder: Path) -> list[str]:
     return old
 
 
-def write_shards(stage: Path, shards: Shards) -> list[str]:
-    """Returns the names of the files."""
+def write_shards(stage: Path, shards: Shards, notes: Mapping[str, str]) -> list[str]:
+    """Returns the names of the files. `notes` go into each one's header."""
     for name, shard in shards.items():
-        write_safetensors(stage / name, shard)
+        write_safetensors(stage / name, shard, notes)
     if len(shards) == 1:
         return [*shards]
     write_index(stage / INDEX, shards)

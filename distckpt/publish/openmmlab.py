@@ -14,16 +14,16 @@ _BOOKKEEPING = frozenset({"mode", "epoch", "iter", "step", "lr", "memory", "time
 
 
 @dataclass
-class History:
+class LogHistory:
     """What the logs of one run say."""
 
     results: dict[int, dict[str, float]] = field(default_factory=dict)  # by epoch, or by iteration
     memory: float | None = None  # the peak in training, in MB
 
 
-def read_history(logs: Iterable[tuple[str, bytes]], unit: str = "epoch") -> History:
+def read_history(logs: Iterable[tuple[str, bytes]], unit: str = "epoch") -> LogHistory:
     """Merge logs, given oldest first as (name, content). `unit` is what numbers the checkpoints: epoch or iter."""
-    history = History()
+    history = LogHistory()
     for name, content in logs:
         results: dict[int, dict[str, float]] = {}
         trained = None

@@ -7,7 +7,7 @@ from typing import Any
 from distckpt.errors import CheckpointError
 from distckpt.publish.describe import leaves
 from distckpt.publish.sources import tensors_of
-from distckpt.state.lazy import LazyTensor
+from distckpt.tensors.lazy import LazyTensor
 from distckpt.weights import Source, entries, names
 from distckpt.weights.entries import Keys, dotted
 

@@ -1,26 +1,35 @@
 """Turn one entry of a checkpoint into files for other people."""
 
 import hashlib
+import json
+import logging
 import os
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 import torch
 
 from distckpt.errors import CheckpointError
-from distckpt.publish.contents import CONFIG, Contents, add_model, read_config
-from distckpt.publish.folder import earlier_export, plan_switch, split, write_shards
+from distckpt.libraries.folders import ModelFolder
+from distckpt.libraries.peft import ADAPTER_CONFIG
+from distckpt.publish.contents import ExportContents, plan_contents, read_config
+from distckpt.publish.earlier import LISTING, EarlierExport
+from distckpt.publish.folder import plan_switch, split, write_shards
 from distckpt.publish.output import Rename, in_the_way, install, local_path, require_room, staging
-from distckpt.publish.sources import Location, Step, as_list, description_of, open_any, read_state, state_of
+from distckpt.publish.sources import Location, Step, as_list, open_any, read_state, select
 from distckpt.publish.tokenizer import kept_tokenizer
 from distckpt.publish.writers import Weight, is_ours, total_size, write_pth, write_safetensors
 from distckpt.sizes import parse_size
-from distckpt.state.lazy import LazyTensor
+from distckpt.tensors.lazy import LazyTensor
+
+log = logging.getLogger("distckpt")
 
 Progress = Callable[[int, int], None]  # bytes done, and bytes in all
 
 WRITERS = {".safetensors": write_safetensors, ".pth": write_pth, ".pt": write_pth, ".bin": write_pth}
+_NO_TENSORS = "there are no tensors to write: choose another entry"
 _DTYPES = {
     **dict.fromkeys(["float64", "fp64", "double"], torch.float64),
     **dict.fromkeys(["float32", "fp32", "float"], torch.float32),
@@ -38,61 +47,86 @@ def export(
     dtype: torch.dtype | str | None = None,
     max_shard_size: int | str = "5GB",
     config: Location | Mapping[str, Any] | None = None,
+    trained_only: bool = False,
+    rank: int | None = None,
     progress: Progress | None = None,
 ) -> list[Path]:
     """Write one entry's weights as a Hugging Face folder, or as one file if `out` has a file's suffix.
 
-    A run of a transformers or PEFT model gives the folder that its `save_pretrained` would. `config`, a path or a
-    dict, takes the place of the run's own.
+    A run of a transformers, PEFT or sentence-transformers model gives the folder that its `save_pretrained` would.
+    `config`, a path or a dict, takes the place of the run's own. `trained_only` accepts a checkpoint from which
+    `Trainable` left weights out, and writes the rest under the model's own names. `rank` takes that rank's values
+    where the ranks had different ones.
 
     Returns the files that were written. An earlier export in the same place is replaced; other files are never
     touched.
     """
     target, limit, dtype = local_path(out), parse_size(max_shard_size, "shard size"), parse_dtype(dtype)
-    if target.suffix in WRITERS and not target.is_dir():
-        if config is not None:
-            raise CheckpointError(f"a config belongs in a Hugging Face folder, but {target} names a file")
-        if target.exists() and not is_ours(target):
-            raise in_the_way(target)
-        weights = _weights(read_state(source, step, entry), dtype, progress)
+    is_file = target.suffix in WRITERS and not target.is_dir()
+    if is_file and config is not None:
+        raise CheckpointError(f"a config belongs in a Hugging Face folder, but {target} names a file")
+    if is_file and target.exists() and not is_ours(target):
+        raise in_the_way(target)
+    settings = None if config is None else read_config(config, dtype)
+    opened = open_any(source, step, rank)
+    selection = select(opened, entry)
+    if not trained_only:
+        selection.require_whole()
+    if is_file:
+        weights = _weights(selection.state, dtype, progress)
         with staging(target.parent) as stage:
             require_room(stage, total_size(weights))
             WRITERS[target.suffix](stage / target.name, weights)
             install(stage, target.parent, [Rename(target.name, target.name)])
         return [target]
 
-    settings = None if config is None else read_config(config, dtype)
-    opened, contents = open_any(source, step), Contents(target)
-    state = state_of(opened, entry)
-    add_model(contents, state, description_of(opened, entry, state), settings, dtype)
-    old = [] if contents.adapters else earlier_export(target)
-    if settings is not None:
-        contents.put_config(CONFIG, settings, ours=bool(old), dtype=dtype)
-    if opened.format == "distckpt":
-        contents.offer(kept_tokenizer(as_list(source)))
-    return _write_folder(contents, old, limit, dtype, progress)
-
-
-def _write_folder(
-    contents: Contents, old: list[str], limit: int, dtype: torch.dtype | None, progress: Progress | None
-) -> list[Path]:
-    with staging(contents.folder) as stage:
+    if selection.models and "" not in selection.models:
+        inner = ".".join(filter(None, [entry, next(iter(selection.models))[:-1]]))
+        log.warning("from_pretrained will not load these weights, which only contain its model: the entry %r", inner)
+    # With no config beside them, from_pretrained cannot take a part of the weights for a model.
+    model = ModelFolder(selection.state) if trained_only else selection.lay_out(dtype, settings)
+    if not model.state and not model.weight_files:
+        raise CheckpointError(_NO_TENSORS)
+    tokenizer = kept_tokenizer(as_list(source)) if opened.format == "distckpt" else {}
+    with staging(target) as stage:
+        earlier = EarlierExport.in_folder(target)
+        contents = plan_contents(target, model, settings, tokenizer, earlier)
+        names, switch = _write_weights(stage, model, contents, earlier, limit, dtype, progress)
         for name, data in contents.files.items():
             (stage / name).parent.mkdir(parents=True, exist_ok=True)
             (stage / name).write_bytes(data)
-        if contents.adapters:
-            for name, tensors in contents.adapters.items():
-                weights = _weights(tensors, dtype, progress)
-                require_room(stage, total_size(weights))
-                write_safetensors(stage / name, weights)
-            names, switch = [*contents.adapters], [Rename(name, name) for name in contents.adapters]
-        else:
-            weights = _weights(contents.state, dtype, progress)
-            require_room(stage, total_size(weights))
-            shards = split(weights, limit)
-            names, switch = write_shards(stage, shards), plan_switch(stage, shards, old)
-        install(stage, contents.folder, switch, replace=contents.replace)
-    return sorted(contents.folder / name for name in {*contents.files, *names})
+        for name in contents.stale:
+            # Its config alone makes from_pretrained apply an adapter, so that must never lie beside the new weights.
+            switch.insert(0 if name == ADAPTER_CONFIG else len(switch), Rename(None, name))
+        install(stage, target, switch, replace=contents.files)
+    for subfolder in {Path(name).parent for name in contents.stale} - {Path()}:
+        with suppress(OSError):  # It is not empty.
+            (target / subfolder).rmdir()
+    return sorted(target / name for name in {*contents.files, *names})
+
+
+def _write_weights(
+    stage: Path,
+    model: ModelFolder,
+    contents: ExportContents,
+    earlier: EarlierExport,
+    limit: int,
+    dtype: torch.dtype | None,
+    progress: Progress | None,
+) -> tuple[list[str], list[Rename]]:
+    """Returns the names of the files, and the renames that put them in the place of the earlier ones."""
+    notes, names, switch = {LISTING: json.dumps(contents.listing, sort_keys=True)}, list[str](), list[Rename]()
+    if model.state:
+        weights = _weights(model.state, dtype, progress)
+        require_room(stage, total_size(weights))
+        shards = split(weights, limit)
+        names, switch = write_shards(stage, shards, notes), plan_switch(stage, shards, earlier.weights)
+    for name, tensors in model.weight_files.items():
+        weights = _weights(tensors, dtype, progress)
+        require_room(stage, total_size(weights))
+        (stage / name).parent.mkdir(parents=True, exist_ok=True)
+        write_safetensors(stage / name, weights, notes)
+    return [*names, *model.weight_files], [*switch, *(Rename(name, name) for name in model.weight_files)]
 
 
 def publish(
@@ -151,7 +185,7 @@ def _weights(
     state: Mapping[str, LazyTensor], dtype: torch.dtype | None, progress: Progress | None
 ) -> dict[str, Weight]:
     if not state:
-        raise CheckpointError("there are no tensors to write: choose another entry")
+        raise CheckpointError(_NO_TENSORS)
     done = 0
 
     def advance(nbytes: int) -> None:

@@ -1,5 +1,6 @@
 """Find the training runs under a folder, with their scores, checkpoints, configs and logs."""
 
+import json
 import math
 import re
 from collections.abc import Iterable, Iterator
@@ -8,6 +9,7 @@ from posixpath import basename, dirname, join
 
 from distckpt.errors import CheckpointError
 from distckpt.publish.openmmlab import read_history
+from distckpt.redaction import redact
 from distckpt.run import run as stored_runs
 from distckpt.storage import Storage
 
@@ -16,12 +18,14 @@ INFO = "model_info.json"
 _STEP = re.compile(r"step-[0-9]{8,}")
 _CHECKPOINT = re.compile(r"(?:best_.*_)?(epoch|iter)_(\d+)\.pth")
 _NOTE = re.compile(r"[^.].*\.(py|ya?ml|toml|log|log\.json|jsonl)|.*(config|args|hparams).*\.json")
+# Such a file holds nothing but credentials, under any names.
+_SECRETS = re.compile(r"(?i)(.*[._-])?(secret|credential|cred|password|api.?key)s?[._-].*|(auth|token|key)s?\.\w+")
 # A script keeps its config and logs beside a folder of such a name.
 _INNER = re.compile(r"(checkpoint|ckpt)s?")
 
 
 @dataclass(frozen=True)
-class Run:
+class RunFiles:
     """Where one training run keeps its files."""
 
     folder: str  # under the root, as are the names in `notes`
@@ -41,7 +45,7 @@ class Scores:
     modes: dict[str, str] = field(default_factory=dict)  # by metric, where the run says which way is better
 
 
-def find_runs(root: Storage, folder: str = "", above: tuple[str, ...] = ()) -> Iterator[Run]:
+def find_runs(root: Storage, folder: str = "", above: tuple[str, ...] = ()) -> Iterator[RunFiles]:
     items = root.list(folder)
     if INFO in items and folder and not _has_checkpoints(items):  # the output of a gather
         return
@@ -56,11 +60,11 @@ def find_runs(root: Storage, folder: str = "", above: tuple[str, ...] = ()) -> I
     logs += [join(name, "" if name == "vis_data" else "vis_data", "scalars.json") for name in starts]
     if any(map(_STEP.fullmatch, folders)):
         home = dirname(folder) if _INNER.fullmatch(basename(folder)) else folder
-        yield Run(folder, home, _notes(root, home), None)
+        yield RunFiles(folder, home, _notes(root, home), None)
     elif logs or beside:
         logs = [join(folder, name) for name in sorted(logs)]  # They are named by the time at which they began.
         notes = [note for name in ["", *starts] for note in _notes(root, join(folder, name))]
-        yield Run(folder, folder, sorted({*notes, *logs}), logs)
+        yield RunFiles(folder, folder, sorted({*notes, *logs}), logs)
     for name in folders:
         if name not in starts and not _STEP.fullmatch(name):
             yield from find_runs(root, join(folder, name), (*above, signature))
@@ -83,8 +87,15 @@ def _is_start(root: Storage, folder: str, beside_checkpoints: bool) -> bool:
 
 
 def _notes(root: Storage, folder: str) -> list[str]:
-    items = root.list(folder).items()
-    return sorted(join(folder, name) for name, item in items if not item.is_folder and _NOTE.fullmatch(name))
+    files = [name for name, item in root.list(folder).items() if not item.is_folder]
+    return sorted(join(folder, name) for name in files if _NOTE.fullmatch(name) and not _SECRETS.fullmatch(name))
+
+
+def read_note(root: Storage, name: str) -> bytes:
+    """A config or a log, fit to be published. One with no credential keeps its very bytes."""
+    content = read_file(root, name)
+    text = content.decode(json.detect_encoding(content), errors="replace")
+    return content if (clean := redact(text, is_python=name.endswith(".py"))) == text else clean.encode()
 
 
 def read_file(root: Storage, name: str) -> bytes:
@@ -104,7 +115,7 @@ def distckpt_scores(location: str) -> Scores:
     return Scores("step", results, checkpoints, modes=dict(commit.ranked_by for commit in commits if commit.ranked_by))
 
 
-def openmmlab_scores(root: Storage, run: Run) -> Scores:
+def openmmlab_scores(root: Storage, run: RunFiles) -> Scores:
     # `epoch_3.pth` comes after `best_mAP_epoch_3.pth`, and so wins over it.
     matches = [match for name in sorted(root.list(run.folder)) if (match := _CHECKPOINT.fullmatch(name))]
     unit = "iter" if {match[1] for match in matches} == {"iter"} else "epoch"

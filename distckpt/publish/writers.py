@@ -2,7 +2,6 @@
 
 import io
 import json
-import logging
 import math
 import pickle
 import struct
@@ -17,9 +16,7 @@ import torch
 
 from distckpt.errors import CheckpointError
 from distckpt.format.safetensors import DTYPE_CODES, MAX_HEADER_BYTES, METADATA, encode_header
-from distckpt.state.lazy import LazyTensor
-
-log = logging.getLogger("distckpt")
+from distckpt.tensors.lazy import LazyTensor
 
 INDEX = "model.safetensors.index.json"
 # These mark a file as ours, which a later export may replace.
@@ -50,15 +47,22 @@ class Weight:
             raise CheckpointError(
                 f"{self.name} is quantized, which cannot be exported: export the model before convert"
             )
-        overflows = 0
         for piece in pieces(tensor):
             block = piece.to(self.dtype).resolve_conj().resolve_neg().contiguous()
             if piece.dtype != self.dtype and not all(map(math.isfinite, torch.aminmax(block))):
-                overflows += int((block.isinf() & piece.isfinite()).sum())
+                block = self._without_overflow(piece, block)
             yield block.as_strided([block.numel()], [1]).view(torch.uint8).numpy().data
             self.advance(block.nbytes)
-        if overflows:
-            log.warning("%s: %d value(s) are too large for %s and became inf", self.name, overflows, self.dtype)
+
+    def _without_overflow(self, piece: torch.Tensor, block: torch.Tensor) -> torch.Tensor:
+        """The most extreme number of a dtype, as masks hold it, stands for that of any other."""
+        overflows = block.isinf() & piece.isfinite()
+        if too_large := int((overflows & (piece.abs() != torch.finfo(piece.dtype).max)).sum()):
+            raise CheckpointError(
+                f"{self.name}: {too_large} value(s) are too large for {self.dtype} and would become infinite. Choose "
+                "a dtype with a wider range, such as bfloat16"
+            )
+        return torch.where(overflows, block.sign() * torch.finfo(self.dtype).max, block)
 
 
 def total_size(weights: Mapping[str, Weight]) -> int:
@@ -89,12 +93,14 @@ def _header_entry(weight: Weight) -> tuple[str, str, tuple[int, ...], int]:
     return weight.name, dtype, weight.source.shape, weight.nbytes
 
 
-def write_safetensors(path: Path, weights: Mapping[str, Weight]) -> None:
+def write_safetensors(path: Path, weights: Mapping[str, Weight], notes: Mapping[str, str] | None = None) -> None:
     """Tied weights are stored under their first name; the metadata maps the others to it, as `save_model` does."""
     aliases = {name: weight.name for name, weight in sorted(weights.items()) if name != weight.name}
     # Descending item sizes keep every tensor aligned.
     stored = sorted(set(weights.values()), key=lambda weight: (-weight.dtype.itemsize, weight.name))
-    header = encode_header({**aliases, "format": "pt", **_MARK}, map(_header_entry, stored), alignment=8)
+    header = encode_header(
+        {**aliases, **(notes or {}), "format": "pt", **_MARK}, map(_header_entry, stored), alignment=8
+    )
     with path.open("wb") as file:
         file.write(header)
         for weight in stored:
@@ -121,15 +127,15 @@ class _Pickler(pickle.Pickler):
         kind, rebuild, rest = _pickled_form(value.dtype)
         shape = tuple(value.source.shape)
         count = value.nbytes if kind is torch.UntypedStorage else math.prod(shape)
-        storage = _Storage(("storage", kind, str(len(self.stored)), "cpu", count))
+        storage = _StorageReference(("storage", kind, str(len(self.stored)), "cpu", count))
         self.stored.append(value)
         return rebuild, (storage, 0, shape, torch.empty(shape, device="meta").stride(), False, OrderedDict(), *rest)
 
     def persistent_id(self, value: Any) -> Any:
-        return tuple(value) if isinstance(value, _Storage) else None
+        return tuple(value) if isinstance(value, _StorageReference) else None
 
 
-class _Storage(tuple[Any, ...]):
+class _StorageReference(tuple[Any, ...]):
     """The reference from a pickle to a record of the archive."""
 
 
@@ -161,15 +167,24 @@ def write_pth(path: Path, weights: Mapping[str, Weight]) -> None:
             add(f"data/{number}", weight.nbytes, weight.blocks())
 
 
+def metadata_of(path: Path) -> dict[str, Any]:
+    """Of a safetensors file. Empty if this is none."""
+    try:
+        with path.open("rb") as file:
+            size = min(int.from_bytes(file.read(8), "little"), MAX_HEADER_BYTES)
+            return dict(json.loads(file.read(size))[METADATA])
+    except (OSError, ValueError, LookupError, TypeError, RecursionError):
+        return {}
+
+
 def is_ours(path: Path) -> bool:
     """Whether one of the functions above wrote this file."""
+    if path.suffix == ".safetensors":
+        return _MARK.items() <= metadata_of(path).items()
     try:
         with path.open("rb") as file:
             if path.name == INDEX:
                 return bool(_MARK.items() <= json.load(file)["metadata"].items())
-            if path.suffix == ".safetensors":
-                size = min(int.from_bytes(file.read(8), "little"), MAX_HEADER_BYTES)
-                return bool(_MARK.items() <= json.loads(file.read(size))[METADATA].items())
             return f"{_ARCHIVE}/data.pkl" in zipfile.ZipFile(file).namelist()
     except (OSError, ValueError, LookupError, TypeError, AttributeError, RecursionError, zipfile.BadZipFile):
         return False

@@ -15,7 +15,7 @@ import torch
 from distckpt.errors import CheckpointError, CheckpointNotFoundError
 from distckpt.publish.output import Rename, in_the_way, install, local_path, staging
 from distckpt.publish.release import Progress, parse_dtype, write_hashed
-from distckpt.publish.runs import INFO, Run, Scores, distckpt_scores, find_runs, openmmlab_scores, read_file
+from distckpt.publish.runs import INFO, RunFiles, Scores, distckpt_scores, find_runs, openmmlab_scores, read_note
 from distckpt.publish.sources import Location, read_state
 from distckpt.storage import Storage, open_storage
 
@@ -44,7 +44,7 @@ class Model:
 
 
 @dataclass(frozen=True)
-class Gathered:
+class GatherResult:
     """What `gather` published, and why it skipped the other runs."""
 
     models: list[Model]
@@ -65,7 +65,7 @@ def gather(
     dtype: torch.dtype | str | None = None,
     format: str = "safetensors",
     progress: Progress | None = None,
-) -> Gathered:
+) -> GatherResult:
     """Publish each run's best checkpoint into `out`, with its config and logs, and list them in `model_info.json`.
 
     The first metric decides and the others break ties. `mode` is "min" or "max", for all of them or for each. A run
@@ -74,18 +74,18 @@ def gather(
     target, storage, wanted, dtype = local_path(out), open_storage(root), _wanted(metric, mode), parse_dtype(dtype)
     if format not in ("safetensors", "pth"):
         raise CheckpointError(f"the format must be safetensors or pth, not {format!r}")
-    earlier, gathered = _earlier_files(target), Gathered([], {})
+    earlier, gathered = _earlier_files(target), GatherResult([], {})
     if not (runs := list(find_runs(storage))):
         raise CheckpointNotFoundError(f"{storage.url} holds no distckpt run and no OpenMMLab work folder")
 
-    def release(run: Run, name: str, stage: Path) -> Model:
+    def release(run: RunFiles, name: str, stage: Path) -> Model:
         location = join(os.fspath(root), run.folder)
         scores = distckpt_scores(location) if run.logs is None else openmmlab_scores(storage, run)
         number, ranked_by = _best(scores, wanted)
         if number not in scores.checkpoints:
             raise CheckpointNotFoundError(f"its best checkpoint, of {scores.unit} {number}, is absent")
         state = read_state(join(location, scores.checkpoints[number]), None, entry)
-        notes = {join(name, relpath(note, run.home or ".")): read_file(storage, note) for note in run.notes}
+        notes = {join(name, relpath(note, run.home or ".")): read_note(storage, note) for note in run.notes}
         file, sha256 = write_hashed(state, stage, basename(name), f".{format}", dtype, progress)
         # Nothing can skip the run from here on, so a skipped run leaves no files.
         (stage / name).mkdir(parents=True, exist_ok=True)

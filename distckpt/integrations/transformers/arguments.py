@@ -6,10 +6,9 @@ from collections.abc import Mapping
 from datetime import timedelta
 from typing import Any
 
-from distckpt.errors import InvalidArgumentError
-from distckpt.manager import CheckpointManager
-from distckpt.policy import Keep
+from distckpt import CheckpointManager, InvalidArgumentError, Keep
 
+_BEYOND_ANY_RUN = timedelta(days=36_500)
 # Loggers that upload each `checkpoint-N` folder, with the variable and its values that tell them to.
 _UPLOADERS = {
     "wandb": ("WANDB_LOG_MODEL", ("checkpoint",)),
@@ -64,7 +63,9 @@ def manager_options(args: Any, options: Mapping[str, Any]) -> dict[str, Any]:
             raise InvalidArgumentError(
                 f"load_best_model_at_end needs the best checkpoint, so `keep` must keep the best by {metric!r}"
             )
-    return {"every": timedelta.max, **options, "keep": keep}
+    # With `timedelta.max` the job may never write, so the manager neither saves the last step nor checks that it could.
+    every = _BEYOND_ANY_RUN if args.save_strategy in ("steps", "epoch") else timedelta.max
+    return {"every": every, **options, "keep": keep}
 
 
 def ranking_metric(args: Any) -> str | None:

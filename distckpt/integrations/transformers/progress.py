@@ -2,7 +2,7 @@
 
 import json
 from collections.abc import Mapping
-from dataclasses import asdict, dataclass, field, fields
+from dataclasses import dataclass, field, fields
 from typing import Any
 
 from transformers import EarlyStoppingCallback, TrainerState
@@ -15,17 +15,26 @@ _SETTINGS |= {"is_local_process_zero", "is_world_process_zero", "is_hyper_param_
 
 
 @dataclass
-class Progress:
+class TrainerProgress:
     """What TrainerState lacks for an exact resume. It is the same on all ranks."""
 
     epoch: int = 0
     steps_in_epoch: int = 0  # optimizer steps that are done
+    was_epoch_cut: bool = False  # by a callback, or because a stream has run out
     ended_epoch: bool = False  # the epoch's closing evaluation and callbacks have run
     layout: dict[str, int] = field(default_factory=dict)  # all that the position in the data depends on
     entries: list[str] = field(default_factory=list)
     directory: str = ""  # where the run was when it saved
     origin: str | None = None  # the checkpoint of another run from which this one began
     best_saved_metric: float | None = None  # that of `best_model_checkpoint`
+    samples_per_step: int = 0  # on all ranks together
+    counts_steps_apart: bool = False  # `global_step` does not follow from the place in the data
+    experiment: dict[str, Any] = field(default_factory=dict)  # the fields of an Experiment
+
+    @property
+    def is_epoch_over(self) -> bool:
+        """No step is left of it."""
+        return self.was_epoch_cut or 0 < self.layout["steps_per_epoch"] <= self.steps_in_epoch
 
 
 @dataclass
@@ -33,12 +42,12 @@ class Saved:
     """A checkpoint's entry, decoded. Without `progress`, it is from the stock Trainer's `trainer_state.json`."""
 
     state: dict[str, Any]
-    progress: Progress | None
+    progress: TrainerProgress | None
 
     @staticmethod
     def from_entry(entry: Mapping[str, Any]) -> "Saved":
         state = json.loads(entry["state"]) | {"log_history": json.loads(entry["log_history"])}
-        return Saved(state, Progress(**json.loads(entry["progress"])))
+        return Saved(state, TrainerProgress(**json.loads(entry["progress"])))
 
 
 class TrainerEntry:
@@ -47,7 +56,7 @@ class TrainerEntry:
     Its parts are JSON, as in `trainer_state.json`. It belongs to the training thread.
     """
 
-    def __init__(self, trainer: Any, progress: Progress) -> None:
+    def __init__(self, trainer: Any, progress: TrainerProgress) -> None:
         self.loaded: Saved | None = None
         self._trainer = trainer
         self._progress = progress
@@ -62,7 +71,7 @@ class TrainerEntry:
         return {
             "state": _to_json(values),
             "log_history": f"[{','.join(self._log_lines)}]",
-            "progress": _to_json(asdict(self._progress)),
+            "progress": _to_json(vars(self._progress)),
         }
 
     def load_state_dict(self, entry: Mapping[str, Any]) -> None:

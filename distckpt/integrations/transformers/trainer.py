@@ -1,7 +1,6 @@
 """The mixin, and with it every private name of the Trainer that distckpt relies on. A test fails when one changes."""
 
 import inspect
-import logging
 from collections.abc import Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from pathlib import Path
@@ -11,21 +10,18 @@ import torch
 import transformers
 from torch.utils.data import DataLoader
 
-from distckpt.errors import CheckpointError
+from distckpt import CheckpointError, CheckpointManager, InvalidArgumentError
 from distckpt.integrations.accelerate import check_supported
-from distckpt.integrations.loader_position import shield_workers, start_persistent_workers
+from distckpt.integrations.loader_position import PreparedPosition
 from distckpt.integrations.transformers.arguments import check_arguments, check_options
-from distckpt.integrations.transformers.loading import peek_saved
+from distckpt.integrations.transformers.loading import ADDITIONS_MARK, peek_saved
 from distckpt.integrations.transformers.run import TrainingRun
-from distckpt.manager import CheckpointManager
-from distckpt.run.folder import TOKENIZER
+from distckpt.integrations.transformers.subclasses import subclass_of
 
 if TYPE_CHECKING:
     _Base: Any = transformers.Trainer
 else:
     _Base = object
-
-log = logging.getLogger("distckpt")
 
 # The private methods that the mixin overrides or calls, with the parameters that it needs them to begin with.
 METHODS = {
@@ -47,9 +43,11 @@ METHODS = {
 }
 # The private attributes that `_inner_training_loop` sets.
 ATTRIBUTES = ("_tr_loss", "_total_loss_scalar", "_globalstep_last_logged")
-# A subclass that overrides one of these keeps state in files of its own, which nothing writes any more.
-BYPASSED = ("_load_from_checkpoint", "_load_optimizer_and_scheduler", "_save_optimizer_and_scheduler")
-_NOT_PUSHED = ("/step-*/", "/.distckpt*", f"/{TOKENIZER}")
+# Nothing calls these any more. A subclass that overrides one keeps state in files of its own.
+BYPASSED = ["_save_optimizer_and_scheduler", "_save_scaler", "_save_rng_state"]
+BYPASSED += ["_load_from_checkpoint", "_load_optimizer_and_scheduler", "_load_scaler"]
+ADAPTER_FLAG = "_hf_peft_config_loaded"  # of a model
+_NOT_PUSHED = ("/step-*/", "/.distckpt*", "/distckpt-*")
 
 
 def check_version(trainer_class: Any = transformers.Trainer) -> None:
@@ -105,12 +103,15 @@ class DistckptMixin(_Base):  # type: ignore[misc]
         check_supported(self.accelerator)  # `accelerate launch` can choose an engine too
 
     def train(self, resume_from_checkpoint: str | Path | bool | None = None, *args: Any, **kwargs: Any) -> Any:
-        """Continue from the newest checkpoint in `output_dir`, if any. False starts afresh, and a path starts there."""
+        """Continue from the newest checkpoint in `output_dir`, which must be of the same experiment, if there is one.
+
+        True continues whatever is there, False starts afresh, and a path starts there.
+        """
         asked = resume_from_checkpoint
         if asked is None and self.hp_search_backend is not None:
             asked = False  # a trial's folder may hold an earlier search's trial
         self._distckpt_asked = str(asked) if isinstance(asked, Path) else asked
-        self._warn_of_bypassed_overrides()
+        self._refuse_bypassed_overrides()
         return super().train(None, *args, **kwargs)
 
     def evaluate(self, *args: Any, **kwargs: Any) -> Any:
@@ -124,9 +125,7 @@ class DistckptMixin(_Base):  # type: ignore[misc]
     def get_eval_dataloader(self, *args: Any, **kwargs: Any) -> Any:
         loader = super().get_eval_dataloader(*args, **kwargs)
         if run := self._distckpt_run:
-            shield_workers(loader)
-            if run.had_evaluated:
-                start_persistent_workers(loader)
+            PreparedPosition.prepare_workers(loader, was_used=run.had_evaluated)
         return loader
 
     def log(self, logs: dict[str, float], *args: Any, **kwargs: Any) -> None:
@@ -181,14 +180,18 @@ class DistckptMixin(_Base):  # type: ignore[misc]
         super()._init_training_state(max_steps, num_update_steps_per_epoch, num_train_epochs, None, trial)
         self._distckpt_prepared = super()._prepare_for_training(max_steps, loader, None)
         self._distckpt_loss = _RunningLoss(self)
-        entries = {"running_loss": self._distckpt_loss, **self.checkpoint_entries()}
         # A subclass that skips batches in its own way, or has a loader of its own kind, goes on doing so.
         follows = isinstance(loader, DataLoader) and not self._overridden("get_resumed_dataloader")
-        run.start(self._distckpt_asked, loader, follows, num_update_steps_per_epoch, entries)
+        # A PeftModel, or a transformers model after its own `add_adapter`.
+        has_adapters = hasattr(type(self.model), "get_base_model") or getattr(self.model, ADAPTER_FLAG, False)
+        run.start(self._distckpt_asked, loader, follows, num_update_steps_per_epoch, self._distckpt_loss, has_adapters)
         if run.is_resuming:
             self._load_callback_state()
             self.control = transformers.TrainerControl()
-        return run.epochs_done, run.batches_done
+        # The Trainer's count of epochs serves only to end its loop, which must not come before `max_steps`.
+        first_epoch = num_train_epochs - run.epochs_left(num_train_epochs)
+        self._distckpt_epoch_offset = run.epochs_done - first_epoch
+        return first_epoch, run.batches_done
 
     def _prepare_for_training(self, max_steps: int, train_dataloader: Any, resume_from_checkpoint: Any) -> Any:
         return self._distckpt_prepared
@@ -196,13 +199,17 @@ class DistckptMixin(_Base):  # type: ignore[misc]
     def _evaluate(self, *args: Any, **kwargs: Any) -> Any:
         if self._distckpt_run and self._distckpt_run.is_resuming:
             return {}  # `eval_on_start` is for the start of the run: at each restart it would use up patience
-        return super()._evaluate(*args, **kwargs)
+        with self._paused():  # a subclass's `evaluate` need not call ours
+            return super()._evaluate(*args, **kwargs)
 
     def _run_epoch(self, *, epoch: int, train_dataloader: Any, **kwargs: Any) -> None:
         run = self._running()
         is_resumed = run.is_resuming
         self._distckpt_loss.apply_loaded()
-        if (batches := run.begin_epoch(epoch, train_dataloader)) is not None:
+        epoch += self._distckpt_epoch_offset
+        if (batches := run.begin_epoch(epoch, train_dataloader, kwargs["num_update_steps_per_epoch"])) is not None:
+            kwargs["num_update_steps_per_epoch"] += run.steps_ahead
+            kwargs["steps_in_epoch"] += run.steps_ahead * self.args.gradient_accumulation_steps
             kwargs["resume_from_checkpoint"] = self.args.output_dir if is_resumed else None
             kwargs |= {"epochs_trained": epoch, "steps_trained_in_current_epoch": batches}
             super()._run_epoch(epoch=epoch, train_dataloader=train_dataloader, **kwargs)
@@ -216,14 +223,22 @@ class DistckptMixin(_Base):  # type: ignore[misc]
         has_stepped = run.reach_save_point()
         super()._maybe_log_save_evaluate(*args, **kwargs)
         if has_stepped:
-            run.manager.maybe_save(self.state.global_step)
+            run.maybe_save()
+        elif self.control.should_training_stop:
+            run.save_last_step()
 
     def _save_checkpoint(self, model: Any, trial: Any) -> None:
         self.store_flos()
         self._running().save()
+        if type(self)._save_checkpoint is not DistckptMixin._save_checkpoint:  # it may go on to write files there
+            folder = Path(self._get_output_dir(trial), f"checkpoint-{self.state.global_step}")
+            if not folder.exists():
+                folder.mkdir(parents=True, exist_ok=True)
+                (folder / ADDITIONS_MARK).touch()
 
     def _finalize_training(self, *args: Any, **kwargs: Any) -> Any:
         with self._paused(), self._stock_folders_kept():
+            self._running().save_last_step()
             self._running().manager.wait()
             return super()._finalize_training(*args, **kwargs)
 
@@ -253,14 +268,22 @@ class DistckptMixin(_Base):  # type: ignore[misc]
     def _overridden(self, name: str) -> bool:
         return any(name in vars(cls) for cls in type(self).__mro__ if cls not in (DistckptMixin, transformers.Trainer))
 
-    def _warn_of_bypassed_overrides(self) -> None:
-        names = list(filter(self._overridden, BYPASSED))
-        if names and not self._overridden("checkpoint_entries") and self.is_world_process_zero():
-            log.warning(
-                "%s overrides %s, which distckpt does not call. Return what that saves from checkpoint_entries()",
-                type(self).__name__,
-                " and ".join(names),
-            )
+    def _refuse_bypassed_overrides(self) -> None:
+        """A class that defines `checkpoint_entries` answers for itself and for the classes after it."""
+        is_after_mixin = False
+        for cls in type(self).__mro__:
+            if cls is DistckptMixin:
+                is_after_mixin = True
+            elif cls is transformers.Trainer or "checkpoint_entries" in vars(cls):
+                return
+            elif not subclass_of(self).replaces_overrides_in(cls):
+                bypassed = [*BYPASSED, "_save_checkpoint"] if is_after_mixin else BYPASSED
+                if names := [name for name in bypassed if name in vars(cls)]:
+                    raise InvalidArgumentError(
+                        f"{cls.__name__} overrides {' and '.join(names)}, which distckpt does not call, so what that "
+                        f"saves would be lost. Give {type(self).__name__} a method checkpoint_entries() that returns "
+                        "that state, or {} if there is none"
+                    )
 
 
 # The mixin names only the arguments that it uses, and passes on the others.

@@ -13,7 +13,7 @@ from typing import cast
 import lightning.pytorch as pl
 import torch.distributed as dist
 
-from distckpt.comm.torch_groups import store_of
+from distckpt.extend import store_of
 
 log = logging.getLogger("distckpt")
 

@@ -1,0 +1,20 @@
+"""What an integration with a framework may need beyond the names in `distckpt`. All of it is public."""
+
+from distckpt.comm.torch_groups import store_of
+from distckpt.data.position import LoaderPosition
+from distckpt.extend.queue import SaveQueue
+from distckpt.extend.values import check_savable, read_values
+from distckpt.redaction import public_url
+from distckpt.state.wrappers import PlainValue
+from distckpt.values.generators import global_generators
+
+__all__ = [
+    "LoaderPosition",
+    "PlainValue",
+    "SaveQueue",
+    "check_savable",
+    "global_generators",
+    "public_url",
+    "read_values",
+    "store_of",
+]
