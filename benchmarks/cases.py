@@ -28,7 +28,7 @@ class Case:
 
 
 DCP = ("dcp-default", "dcp-tuned", "dcp-process")
-PEERS = ("torch.save", *DCP, "torchsnapshot")
+PEERS = ("torch.save", *DCP, "torchsnapshot", "torch_checkpointing")
 SLOW = (*PEERS, "dcp-overlap")  # these get half the repeats
 WITH_DCP = ("distckpt", "dcp-tuned")
 

@@ -45,6 +45,7 @@ NAMES = {
     "dcp-process": "DCP, process mode",
     "dcp-overlap": "DCP, async staging",
     "torchsnapshot": "torchsnapshot",
+    "torch_checkpointing": "`torch_checkpointing`",
     "distckpt-copies": "distckpt, `copies=2`",
     "floor-copies": "The floor with two copies",
     "plain-transfer": "A plain parallel transfer",

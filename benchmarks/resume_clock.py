@@ -48,8 +48,8 @@ def _ring_seconds(ring: Ring, world: int) -> float:
         for gather, transfer in ring.fetches(rank):
             if transfer.reader != rank:
                 fetches.setdefault(gather, []).append(transfer)
-    # In each step of an all-gather, every rank sends one slot to the next while it receives another.
-    all_gather = (world - 1) * (LATENCY + ring.slot_blocks * ROOM_PER_BLOCK / LINK)
+    # In each step of an all-gather, every rank sends one portion to the next while it receives another.
+    all_gather = (world - 1) * (LATENCY + ring.portion_blocks * ROOM_PER_BLOCK / LINK)
     now = 0.0
     for gather, _ in enumerate(ring.gathers()):
         clocks = [now] * world

@@ -1,8 +1,7 @@
 """The real planning, manifest and resume code for 1,024 simulated ranks: `python -m benchmarks.scale`.
 
 Plans are pure functions, so one process can make every rank's. Messages are counted in real saves of a small state,
-by ranks that are threads with real connections. A resume's plan is replayed on a simulated clock, and saves are timed
-in a run with a long history.
+by ranks that are threads with real connections. A resume's plan is replayed on a simulated clock.
 """
 
 import argparse
@@ -21,8 +20,8 @@ from typing import Any
 
 import torch
 
-from benchmarks.history import steady_saves
 from benchmarks.resume_clock import RANKS_PER_HOST, holders_on_local_disks, one_transfer, resume_seconds
+from distckpt.checkpointer import ending, saving
 from distckpt.checkpointer.core import Checkpointer
 from distckpt.checkpointer.options import Options
 from distckpt.comm import Cluster
@@ -176,9 +175,9 @@ def messages(world: int) -> dict[str, int]:
             checkpointer = Checkpointer(cluster, folder, state, Options(keep=1))
             tracked = checkpointer.track(state)
             for step in (1, 2):
-                checkpointer.save(tracked, step, blocking=True)
+                saving.save(checkpointer, tracked, step, blocking=True)
                 (steady.add if step == 1 else steady.discard)(rank)
-            checkpointer.close()
+            ending.close(checkpointer, tracked)
 
     Channel.send = counted  # type: ignore[method-assign]
     try:
@@ -197,7 +196,6 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--ranks", type=int, default=1024)
     parser.add_argument("--tensors", type=int, default=1000)
-    parser.add_argument("--history", type=int, default=5000, help="checkpoints that the long run has kept")
     parser.add_argument("--json", type=Path)
     options = parser.parse_args()
     logging.getLogger("distckpt").setLevel(logging.WARNING)
@@ -212,7 +210,6 @@ def main() -> None:
             world: resume_under_ddp(world, options.tensors)
             for world in sorted({max(options.ranks // n, 2) for n in (64, 16, 4, 1)})
         },
-        "long history": lambda: steady_saves(options.history),
         "messages": lambda: {  # of fewer ranks, since each is six threads that share this process's GIL
             world: messages(world) for world in sorted({max(options.ranks // n, 2) for n in (32, 8, 4)})
         },

@@ -19,6 +19,7 @@ import torch.distributed as dist
 import transformers
 
 from benchmarks.meters import evict
+from distckpt import list_checkpoints
 from distckpt.integrations.transformers import Trainer
 
 CONTENDERS = {"stock": transformers.Trainer, "distckpt": Trainer}
@@ -81,6 +82,10 @@ def measure_saves(contender: str, folder: Path, args: argparse.Namespace) -> tup
     """The stalls, and the weights that a resume must arrive at."""
     trainer = build(contender, folder, args, clock := Clock())
     trainer.train()
+    if dist.get_rank() == 0:  # distckpt saves the last step as it closes, and a resume is to train that step
+        for info in list_checkpoints(folder):
+            if info.step == trainer.state.max_steps:
+                shutil.rmtree(info.path)
     steps = range(args.every, args.saves * args.every + 1, args.every)
     return slowest([clock.began[step + 1] - clock.ended[step] for step in steps]), weights(trainer)
 

@@ -1,9 +1,10 @@
-"""Train twice on two ranks: undisturbed, and with one rank killed and one frozen. The weights must come out equal."""
+"""Train twice on two ranks: undisturbed, and with a kill, a freeze and a NaN. The weights must come out equal."""
 
 import argparse
 import math
 import os
 import re
+import signal
 import subprocess
 import sys
 import tempfile
@@ -21,7 +22,10 @@ HERE = Path(__file__).resolve().parent
 FAULTS = {
     "kill": (psutil.Process.kill, "killed a rank (kill -9 {})"),
     "freeze": (psutil.Process.suspend, "froze a rank (kill -STOP {})"),
+    "NaN": (lambda rank: rank.send_signal(signal.SIGUSR2), "turned a gradient into NaN on one rank (pid {})"),
 }
+# The completed steps that a fault may cost. A NaN is seen in the background, while the next step runs.
+MOST_REDONE = {"kill": 1, "freeze": 1, "NaN": 3}
 
 
 @dataclass
@@ -41,6 +45,7 @@ class Run:
     step_ends: list[float] = field(default_factory=list)
     faults: list[Fault] = field(default_factory=list)
     weights: str = ""  # their digest, at the end
+    news: str = ""
 
     def read(self, line: str) -> None:
         fault = self.faults[-1] if self.is_recovering() else None
@@ -59,8 +64,12 @@ class Run:
         elif match := re.search(r"final weights (\w+)", line):
             self.weights = match[1]
             show(match[0])
-        elif match := re.search(r"distckpt: step_timeout .*(?=\. Ending)|saved step.*", line):
-            show(match[0])
+        elif match := re.search(
+            r"distckpt: step_timeout .*(?=\. Ending)|DivergedError: .*(?=\. The)|saved step.*", line
+        ):
+            if match[0] != self.news:  # each rank says it
+                show(match[0])
+            self.news = match[0]
 
     def is_recovering(self) -> bool:
         return bool(self.faults) and self.faults[-1].seconds is None
@@ -69,8 +78,9 @@ class Run:
 def train(folder: Path, size: str, steps: int, step_timeout: int, planned: list[tuple[int, str]]) -> Run:
     """Run train.py under `distckpt run`, with each planned fault after its step."""
     command = [HERE / "one_node.sh", "--nproc-per-node=2", "--max-restarts=10", f"--log-dir={folder}/logs"]
-    command += [HERE / "train.py", "--device=cpu", f"--folder={folder}/run", f"--size={size}", "--batch-size=2"]
-    # The only checkpoint is the last step's, so all that a restart gets back is from a snapshot.
+    command += [HERE / "train_with_nan.py", "--device=cpu", f"--folder={folder}/run"]
+    command += [f"--size={size}", "--batch-size=2"]
+    # Only the last step is due for a checkpoint, so all that a restart gets back is from a snapshot.
     command += [f"--steps={steps}", f"--every={steps}", "--log-every=1", f"--step-timeout={step_timeout}"]
     environment = {**os.environ, "PATH": f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"}
     run, output, to_come = Run(step_timeout), "", list(planned)
@@ -108,12 +118,14 @@ def verdict(expected: str, run: Run) -> str:
         sys.exit("FAILED: training was over before a fault took effect; give it more --steps")
     if run.weights != expected:
         sys.exit(f"FAILED: the final weights differ: {expected} undisturbed, {run.weights} after the faults")
-    kill, freeze = run.faults
-    if (redone := max(kill.steps_redone, freeze.steps_redone)) > 1:
-        sys.exit(f"FAILED: a restart redid {redone} completed steps")
+    for fault in run.faults:
+        if fault.steps_redone > MOST_REDONE[fault.kind]:
+            sys.exit(f"FAILED: the restart after the {fault.kind} redid {fault.steps_redone} completed steps")
+    kill, freeze, nan = run.faults
     return (
         f"The kill cost {kill.seconds:.1f} s. The freeze cost {freeze.seconds:.1f} s, with a step_timeout of "
-        f"{run.step_timeout} s. Completed steps redone: {kill.steps_redone} and {freeze.steps_redone}.\n"
+        f"{run.step_timeout} s. The NaN cost {nan.seconds:.1f} s.\n"
+        f"Completed steps redone: {kill.steps_redone}, {freeze.steps_redone} and {nan.steps_redone}.\n"
         f"The final weights equal the undisturbed run's: {run.weights}."
     )
 
@@ -131,7 +143,7 @@ def main() -> None:
         print("The same run, with faults:", flush=True)
         slowest_step = max(end - before for before, end in pairwise(undisturbed.step_ends))
         step_timeout = max(2, math.ceil(3 * slowest_step))
-        planned = [(args.steps // 4, "kill"), (args.steps // 2, "freeze")]
+        planned = [(args.steps // 4, "kill"), (args.steps // 2, "freeze"), (3 * args.steps // 4, "NaN")]
         disturbed = train(Path(folder, "disturbed"), args.size, args.steps, step_timeout, planned)
     print(verdict(undisturbed.weights, disturbed))
 

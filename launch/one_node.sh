@@ -7,4 +7,4 @@
 # Options given here override the defaults below.
 set -euo pipefail
 
-exec distckpt run --standalone --local-addr 127.0.0.1 --nproc-per-node auto --max-restarts 3 "$@"
+exec distckpt run --standalone --nproc-per-node auto --max-restarts 3 "$@"

@@ -27,7 +27,7 @@ def main() -> None:
     serve = partial(TCPStore, args.address, port, is_master=True, wait_for_workers=False)
     try:
         store = serve(master_listen_fd=os.dup(listener.fileno()))
-    except NotImplementedError:  # in torch 2.6, only the older server takes a socket
+    except NotImplementedError:  # in torch 2.7, only the older server takes a socket
         store = serve(master_listen_fd=os.dup(listener.fileno()), use_libuv=False)
     print(f"{args.address}:{store.port}", flush=True)
     while True:

@@ -6,6 +6,9 @@ import pytest
 
 from tests.support.s3 import Link, S3Server
 
+# TRL and bitsandbytes would reach for the Hub. Its client reads these as it is imported, here and in every child.
+os.environ.update(HF_HUB_OFFLINE="1", HF_HUB_DISABLE_TELEMETRY="1")
+
 
 def pytest_addoption(parser):
     parser.addoption("--all", action="store_true", help="also run the tests that are marked slow")

@@ -233,12 +233,53 @@ def test_a_data_set_of_another_length_is_refused():
         list(loader)
 
 
-def test_the_saved_seed_wins_with_a_warning(caplog):
+def test_the_saved_seed_wins(caplog):
     saved, loader = make(range(20), 2, seed=1), make(range(20), 2, seed=2)
     next(iter(saved))
     loader.load_state_dict(saved.state_dict())
-    assert list(loader) == list(saved)
-    assert "saved seed=1, not 2" in caplog.text
+    assert list(loader) == list(saved) and not caplog.messages
+
+
+def test_a_change_of_shuffle_counts_from_the_next_epoch():
+    saved, loader, again = make(range(20), 2, shuffle=False), make(range(20), 2), make(range(20), 2)
+    next(iter(saved))
+    loader.load_state_dict(saved.state_dict())
+    again.load_state_dict(loader.state_dict())
+    assert flat(loader) == flat(again) == list(range(2, 20))
+    list(shuffled := make(range(20), 2))
+    assert flat(loader) == flat(shuffled) != list(range(20))
+
+
+def seeded_by_rank(rank, folder):
+    """Of two replicas of two ranks each, every one goes through all the data with a seed of its own."""
+
+    def loaders():
+        replica = make(range(64), 4, seed=rank // 2, rank=rank % 2, world_size=2)
+        return {"shared": make(range(64), 4, seed=42 + rank), "replica": replica}
+
+    seen = {"shared": [], "replica": []}
+    for batches in (1, 99):
+        with distckpt.CheckpointManager(folder, state := loaders()) as manager:
+            step = manager.resume()
+            for name, loader in state.items():
+                seen[name] += flat(itertools.islice(loader, batches))
+            manager.save(step + 1)
+    assert seen["replica"] == flat(loaders()["replica"])
+    return seen["shared"]
+
+
+def test_ranks_that_share_a_data_set_agree_on_one_seed(tmp_path):
+    assert sorted(flat(run_ranks(4, seeded_by_rank, tmp_path))) == list(range(64))
+
+
+def test_a_plain_dataloader_is_told_which_loaders_work(tmp_path):
+    loader = torch.utils.data.DataLoader(range(4))
+    for entry in (loader, {"train": loader}):
+        with (
+            pytest.raises(CheckpointError, match=r"ResumableLoader.*StatefulDataLoader"),
+            distckpt.CheckpointManager(tmp_path, {"loader": entry}) as manager,
+        ):
+            manager.resume()
 
 
 @pytest.mark.parametrize(

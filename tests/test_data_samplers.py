@@ -146,12 +146,29 @@ def test_a_sampler_that_raised_does_not_end_the_epoch():
     assert flat([*seen, *loader]) == list(range(LENGTH))
 
 
-def test_a_sampler_that_does_not_repeat_itself_is_reported(caplog):
+class Unseeded:
+    def __iter__(self):
+        return iter(np.random.default_rng().permutation(32).tolist())
+
+
+def test_a_sampler_that_does_not_repeat_itself_is_refused_in_mid_epoch():
+    saved, resumed = (make(range(32), 8, sampler=Unseeded()) for _ in range(2))
+    next(iter(saved))
+    resumed.load_state_dict(saved.state_dict())
+    for _ in range(2):
+        with pytest.raises(StateMismatchError, match=r"does not repeat the first 1 batches of epoch 0.*position = 0"):
+            list(resumed)
+    resumed.position = 0
+    assert sorted(flat(resumed)) == list(range(32))
+    saved.load_state_dict(resumed.state_dict())  # between epochs there is nothing to repeat
+    assert sorted(flat(saved)) == list(range(32))
+
+
+def test_a_sampler_with_replacement_may_have_new_weights(caplog):
     saved, resumed = (make(range(2), 1, sampler=WeightedRandomSampler(weights, 3)) for weights in ([1, 0], [0, 1]))
     next(iter(saved))
     resumed.load_state_dict(saved.state_dict())
-    assert list(resumed) == [[1], [1]]
-    assert "does not repeat the first 1 batches of epoch 0" in caplog.text
+    assert list(resumed) == [[1], [1]] and not caplog.messages
 
 
 def test_another_layout_is_refused_in_mid_epoch_and_taken_between_epochs(caplog):
@@ -224,7 +241,7 @@ def train_beside_dropout(folder, stop):
     torch.manual_seed(0)
     stream = StatefulDataLoader(torch.ones(12, 20), batch_size=2, generator=torch.Generator())
     seen = []
-    with distckpt.CheckpointManager(folder, {"stream": distckpt.PerRank(stream)}) as manager:
+    with distckpt.CheckpointManager(folder, {"stream": stream}) as manager:
         start = manager.resume()
         for step, batch in enumerate(stream, start + 1):
             seen.append(torch.nn.functional.dropout(batch).tolist())

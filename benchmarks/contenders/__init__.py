@@ -4,7 +4,7 @@ from functools import partial
 
 from benchmarks.contenders.floor import Floor, PlainTransfer
 from benchmarks.contenders.ours import Distckpt
-from benchmarks.contenders.peers import DcpDefault, DcpTuned, TorchSave, TorchSnapshot
+from benchmarks.contenders.peers import DcpDefault, DcpTuned, TorchCheckpointing, TorchSave, TorchSnapshot
 
 CONTENDERS = {
     "distckpt": Distckpt,
@@ -19,4 +19,5 @@ CONTENDERS = {
     "dcp-process": partial(DcpTuned, process=True),
     "dcp-overlap": partial(DcpTuned, overlap=True),
     "torchsnapshot": TorchSnapshot,
+    "torch_checkpointing": TorchCheckpointing,
 }

@@ -1,9 +1,10 @@
-"""The peers: torch.save, torch.distributed.checkpoint (DCP) as documented and at its best, and torchsnapshot."""
+"""The peers: torch.save, torch.distributed.checkpoint (DCP) in four ways, torchsnapshot and torch_checkpointing."""
 
 import os
 import resource
 import shutil
 import sys
+import time
 from concurrent.futures import Future, ThreadPoolExecutor
 
 import torch
@@ -145,6 +146,68 @@ class TorchSnapshot(Contender):
 
     def _sync(self, pending, step: int) -> None:
         pending.wait()
-        for path in sorted(files(self.path(step)))[self.rank :: self.world]:
-            with path.open("rb") as file:
-                os.fsync(file.fileno())
+        _sync_share(self.path(step))
+
+
+class TorchCheckpointing(Contender):
+    """Its asynchronous save, which stages in shared memory and writes from a child process.
+
+    It writes whatever each rank gives it, so the ranks share out the replicas here, and broadcast them after a load.
+    It has no checksum and no fsync, so the ranks sync its files. It is made to copy before `save` returns.
+    """
+
+    def start(self):
+        from torch_checkpointing import config, staging
+
+        stager = staging.CheckpointStagerConfig(use_async_staging=False)
+        self.manager = self._manager(config.AsyncCheckpointSaverConfig(staging_config=stager))
+        self.syncer = ThreadPoolExecutor(1)
+
+    def save(self, step):
+        return self.syncer.submit(
+            self._sync, self.manager.save(self.path(step), {"state": self._shares()[self.rank]}), step
+        )
+
+    def allocates(self, step):
+        return (2 if step == 1 else 1) * self.state.nbytes() // self.world
+
+    def resume(self, step):
+        from torch_checkpointing import config
+
+        self.state.allocate_optimizer()
+        self.manager, shares = self._manager(config.SyncCheckpointSaverConfig()), self._shares()
+        self.manager.load(self.path(step), into={"state": shares[self.rank]})
+        for rank, share in enumerate(shares):
+            for tensor in share.values():
+                dist.broadcast(tensor, rank)
+
+    def close(self):
+        self.manager.close()
+
+    def _manager(self, saving):
+        from torch_checkpointing import CheckpointManager
+        from torch_checkpointing.storage.filesystem import LocalFileSystemStorageConfig
+
+        storage = LocalFileSystemStorageConfig(use_direct_io=False)
+        return CheckpointManager.Config(save=saving, storage_config=storage).build()
+
+    def _shares(self) -> list[dict[str, torch.Tensor]]:
+        """For each rank. The largest tensor that is left goes to the rank that has least."""
+        shares, sizes = [{} for _ in range(self.world)], [0] * self.world
+        for name, tensor in sorted(self.state.tensors().items(), key=lambda item: -item[1].nbytes):
+            rank = sizes.index(min(sizes))
+            shares[rank][name] = tensor
+            sizes[rank] += tensor.nbytes
+        return shares
+
+    def _sync(self, pending: Future, step: int) -> None:
+        pending.result()
+        while not os.path.isdir(self.path(step)):  # rank 0 renames the folder
+            time.sleep(0.001)
+        _sync_share(self.path(step))
+
+
+def _sync_share(folder: str) -> None:
+    for path in sorted(files(folder))[dist.get_rank() :: dist.get_world_size()]:
+        with path.open("rb") as file:
+            os.fsync(file.fileno())

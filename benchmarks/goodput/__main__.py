@@ -1,19 +1,18 @@
 """Train under one seeded series of kills, and measure the share of wall time that goes into useful training.
 
-python -m benchmarks.goodput                # the contenders that have not finished yet, about nine minutes each
-python -m benchmarks.goodput distckpt       # this one again; the others' results stay in the file
+python -m benchmarks.goodput                        # all contenders in turn, about twelve minutes for each
+python -m benchmarks.goodput distckpt torch.save    # only these
 python -m benchmarks.goodput.chart build/goodput.json
 """
 
 import argparse
-import json
 import signal
 import sys
 from dataclasses import asdict
 from pathlib import Path
 
 from benchmarks.goodput.measure import CONTENDERS, Setup, measure
-from benchmarks.goodput.report import check_losses, conclude, finished, markdown
+from benchmarks.goodput.report import check_losses, conclude, markdown
 from benchmarks.results_file import write_report
 
 
@@ -21,7 +20,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     add = parser.add_argument
     add("contenders", nargs="*", help=f"any of {', '.join(CONTENDERS)}")
-    add("--json", type=Path, default=Path("build/goodput.json"), help="the results to add to (default: %(default)s)")
+    add("--json", type=Path, default=Path("build/goodput.json"), help="the results (default: %(default)s)")
     add("--folder", type=Path, help="on the disk to measure; by default a temporary folder")
     add("--size", choices=["tiny", "small", "medium", "gpt2"], default="medium", help="medium has 11M parameters")
     add("--kills", type=int, default=10)
@@ -35,16 +34,13 @@ def main() -> None:
     if args.folder and not args.folder.is_dir():
         parser.error(f"{args.folder} is not a folder")
     setup = Setup(args.size, args.kills, args.gap, args.seed)
-    report = json.loads(args.json.read_text()) if args.json.exists() else {"setup": asdict(setup), "results": {}}
-    if report.get("setup") != asdict(setup):
-        parser.error(f"{args.json} holds the results of another set-up; delete it, or name another file")
+    report = {"setup": asdict(setup), "results": {}}
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(143))  # so that the job is stopped
 
-    for name in args.contenders or [name for name in CONTENDERS if name not in finished(report)]:
-        for result in measure(name, setup, args.folder):
-            report = {"setup": report["setup"], "results": report["results"] | {name: result}}
-            report |= conclude(report)
-            write_report(args.json, report)
+    for name, result in measure(list(dict.fromkeys(args.contenders or CONTENDERS)), setup, args.folder):
+        report = {"setup": report["setup"], "results": report["results"] | {name: result}}
+        report |= conclude(report)
+        write_report(args.json, report)
     print(markdown(report))
     check_losses(report["results"])
 

@@ -12,6 +12,7 @@ import threading
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from importlib.util import find_spec
 from pathlib import Path
 from typing import NamedTuple
 
@@ -25,6 +26,11 @@ LAUNCHERS = {
     "torchrun": (["-m", "torch.distributed.run"], {"TORCH_DISABLE_SHARE_RDZV_TCP_STORE": "1"}),
     "distckpt run": (["-m", "distckpt", "run"], {}),
 }
+if find_spec("nvidia_resiliency_ext"):  # pip install nvidia-resiliency-ext
+    LAUNCHERS["ft_launcher"] = (
+        ["-m", "nvidia_resiliency_ext.fault_tolerance.launcher", "--ignore-missing-fault-tol-cfg"],
+        LAUNCHERS["torchrun"][1],
+    )
 
 
 class Step(NamedTuple):
@@ -100,7 +106,7 @@ class Job:
 
 @contextmanager
 def running_job(
-    launcher: str, saver: str, size: str, interval: int, home: Path | None, nodes: int = 1
+    launcher: str, saver: str, size: str, interval: int, home: Path | None, nodes: int = 1, compiled: bool = False
 ) -> Iterator[Job]:
     """A job that has completed its first step. It saves to a new folder under `home`, which is deleted at the end."""
     with socket.create_server(("127.0.0.1", 0)) as listener:
@@ -117,6 +123,7 @@ def running_job(
                 options += ["--rdzv-backend=c10d", f"--rdzv-endpoint=127.0.0.1:{port}", "--local-addr=127.0.0.1"]
                 options += [f"--rdzv-conf=is_host={node == 0}", f"--log-dir={folder}/logs"]
                 script = ["-m", "benchmarks.goodput.train", saver, f"{folder}/run", size, str(interval)]
+                script += ["compiled" if compiled else "eager"]
                 job.start([sys.executable, *program, *options, *script], {**environment, **variables})
             job.wait_for_start()
             yield job

@@ -1,10 +1,10 @@
-"""One contender's run: a short trial that finds its best interval, and then training under the series of kills."""
+"""The run: a short trial finds each contender's best interval, and then they take turns, with a job for each kill."""
 
 import os
 import random
 import sys
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import asdict, dataclass
 from importlib.metadata import version
 from itertools import groupby
@@ -71,45 +71,64 @@ def losses_by_step(attempts: list[list[Step]]) -> dict[int, float]:
     return losses
 
 
-def measure(name: str, setup: Setup, home: Path | None) -> Iterator[dict]:
-    """After each kill, yields the contender's result so far."""
-    launcher, saver, _ = CONTENDERS[name]
-    trial, kills = choose_interval(name, setup, home), []
-    step, save = trial.step_seconds, median(trial.save_seconds)
-    say(f"{name}: a step takes {step:.3f} s and a save {save:.3f} s, so it saves every {trial.interval} steps")
-    with running_job(launcher, saver, setup.size, trial.interval, home) as job:
-        job.wait_for_step(accounting.WARM_UP_STEPS + 2)  # so that there is a plain step, however early the kill
-        for gap, victim in setup.series():
-            time.sleep(max(0, job.attempts[-1][0].time + gap - time.monotonic()))
-            kills.append(job.kill(victim))
-            reached = job.wait_for_start()
-            say(f"{name}: kill {len(kills)}, and step {reached.number} done {reached.time - kills[-1]:.1f} s later")
-            yield summarize(trial, job.attempts, kills)
+class Turn(NamedTuple):
+    """Ranks that have resumed, trained and been killed, and the first step of the next ones."""
+
+    attempts: list[list[Step]]
+    killed_at: float
 
 
-def summarize(trial: Trial, attempts: list[list[Step]], kills: list[float]) -> dict:
-    seconds, plain = accounting.split_wall_time(attempts, kills), accounting.PlainSteps(attempts).seconds
-    costs = trial.save_seconds + accounting.save_costs(attempts)
+def measure(names: Sequence[str], setup: Setup, home: Path | None) -> Iterator[tuple[str, dict]]:
+    """After each turn, yields that contender's result so far. Turns spread the machine's moods over all of them."""
+    trials, turns = {}, {name: [] for name in names}
+    for name in names:
+        trials[name] = trial = choose_interval(name, setup, home)
+        step, save = trial.step_seconds, median(trial.save_seconds)
+        say(f"{name}: a step takes {step:.3f} s and a save {save:.3f} s, so it saves every {trial.interval} steps")
+    for number, (gap, victim) in enumerate(setup.series()):
+        first = number % len(names)
+        for name in (*names[first:], *names[:first]):
+            launcher, saver, _ = CONTENDERS[name]
+            with running_job(launcher, saver, setup.size, trials[name].interval, home) as job:
+                # A first kill does not count, since a job starts its keeper or fills its caches only once.
+                job.wait_for_step(trials[name].interval + 3)
+                job.kill(victim)
+                began = job.wait_for_start()
+                job.wait_for_step(began.number + accounting.WARM_UP_STEPS + 1)  # a plain step, however early the kill
+                time.sleep(max(0, began.time + gap - time.monotonic()))
+                killed_at = job.kill(victim)
+                reached = job.wait_for_start()
+            say(f"{name}: kill {number + 1}, and step {reached.number} done {reached.time - killed_at:.1f} s later")
+            turns[name].append(Turn(job.attempts[1:], killed_at))
+            yield name, summarize(trials[name], turns[name])
+
+
+def summarize(trial: Trial, turns: list[Turn]) -> dict:
+    parts = [asdict(accounting.split_wall_time(turn.attempts, [turn.killed_at])) for turn in turns]
+    seconds = {name: sum(part[name] for part in parts) for name in parts[0]}
+    plain = [each for turn in turns for each in accounting.PlainSteps(turn.attempts).seconds.values()]
+    costs = trial.save_seconds + [cost for turn in turns for cost in accounting.save_costs(turn.attempts)]
+    losses = losses_by_step([attempt for turn in turns for attempt in turn.attempts])
     return {
         "trial": trial._asdict(),
         "interval": trial.interval,
-        "seconds": asdict(seconds),
-        "steps": attempts[-1][-1].number,
+        "seconds": seconds,
+        "steps": sum(turn.attempts[-1][-1].number - turn.attempts[0][0].number for turn in turns),
         "plain_steps": len(plain),
-        "step_seconds": fmean(plain.values()),
+        "step_seconds": fmean(plain),
         "save_seconds": fmean(costs),
         "save_samples": len(costs),
-        "restart_seconds": seconds.restarting / len(kills),
+        "restart_seconds": seconds["restarting"] / len(turns),
         "load_average": round(os.getloadavg()[1], 1),
         "kills": [
             {
                 "reached_step": before[-1].number,
                 "resumed_step": after[0].number - 1,
-                "seconds_to_next_step": round(after[0].time - moment, 3),
+                "seconds_to_next_step": round(after[0].time - killed_at, 3),
             }
-            for moment, before, after in zip(kills, attempts, attempts[1:], strict=False)
+            for (before, after), killed_at in turns
         ],
-        "losses": {str(step): loss for step, loss in losses_by_step(attempts).items() if step % LOSS_EVERY == 0},
+        "losses": {str(step): loss for step, loss in losses.items() if step % LOSS_EVERY == 0},
     }
 
 

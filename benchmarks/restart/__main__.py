@@ -1,6 +1,7 @@
-"""Time the way from a kill to the next completed step, under `distckpt run` and torchrun, and a snapshot's cost.
+"""Time the way from a kill to the next completed step, under each launcher, and a snapshot's cost.
 
 python -m benchmarks.restart --json build/restart.json
+python -m benchmarks.restart --only restarts --compile    # the first start fills the compiler's cache
 """
 
 import argparse
@@ -21,9 +22,9 @@ from benchmarks.results_file import write_report
 
 
 def time_restarts(launcher: str, args: argparse.Namespace) -> dict[str, list]:
-    """Both launchers run the same script, with a snapshot after every step, and get the same victims."""
+    """All launchers run the same script, with a snapshot after every step, and get the same victims."""
     chance, seconds, redone = random.Random(args.seed), [], []
-    with running_job(launcher, "ours", args.size, 1, args.folder, args.nodes) as job:
+    with running_job(launcher, "ours", args.size, 1, args.folder, args.nodes, args.compile) as job:
         for _ in range(args.kills):
             job.wait_for_step(job.attempts[-1][0].number + 10)
             time.sleep(chance.uniform(0, 0.2))  # any point of a step or a snapshot
@@ -52,8 +53,9 @@ def judge(report: dict) -> list[dict]:
     targets = []
     if restarts := report.get("restarts"):
         ratio = median(restarts["distckpt run"]["seconds"]) / median(restarts["torchrun"]["seconds"])
+        limit = 1 / 3 if report["compile"] else 1 / 5
         redone = max(max(figures["steps_redone"]) for figures in restarts.values())
-        targets += [("Kill to next step, against torchrun", ratio, 1 / 5), ("Most completed steps redone", redone, 1)]
+        targets += [("Kill to next step, against torchrun", ratio, limit), ("Most completed steps redone", redone, 1)]
     if snapshot := report.get("snapshot"):
         cpu = median(ours / bare for ours, bare in zip(snapshot["snapshot_cpu"], snapshot["copy_cpu"], strict=True))
         targets += [
@@ -86,6 +88,7 @@ def main() -> None:
     add("--kills", type=int, default=5, help="for each launcher")
     add("--nodes", type=int, choices=[1, 2], default=2, help="launchers that share the two ranks")
     add("--size", choices=["tiny", "small", "medium", "gpt2"], default="tiny", help="of the model that is killed")
+    add("--compile", action="store_true", help="kill a job that uses torch.compile")
     add("--smoke", action="store_true", help="snapshots of kilobytes instead of GPT-2's state, to check the harness")
     add("--seed", type=int, default=0, help="chooses the victims and the moments")
     add("--folder", type=Path, help="where checkpoints go meanwhile; by default a temporary folder")
@@ -97,7 +100,7 @@ def main() -> None:
         parser.error(f"{args.folder} is not a folder")
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(143))  # so that the job is stopped
 
-    report = {name: getattr(args, name) for name in ("nodes", "size", "smoke", "seed")}
+    report = {name: getattr(args, name) for name in ("nodes", "size", "compile", "smoke", "seed")}
     report |= {"ranks": RANKS, "cores": os.cpu_count(), "torch": version("torch")}
     if args.only != "restarts":
         report["snapshot"] = measure_snapshot(args)

@@ -65,7 +65,7 @@ def measure(folder: Path, tiny: bool) -> dict:
             return time_after_a_step(state, partial(manager.maybe_save, next(steps)))
 
         manager.resume()
-        for _ in range(3):  # until every slot has been touched
+        while manager.stats().get("snapshots", 0) < 3:  # until the slots are prepared, and each has been used
             snapshot()
         for _ in range(SAMPLES):
             cpu, stall = snapshot()

@@ -71,11 +71,11 @@ def result(lost, losses, kills=2):
     return {"seconds": seconds, **costs, "losses": losses, "kills": [{}] * kills}
 
 
-@pytest.mark.parametrize(("ours", "met"), [(20, True), (21, False)])
+@pytest.mark.parametrize(("ours", "met"), [(25, True), (26, False)])
 def test_the_target_is_judged_against_the_best_peer(ours, met):
     results = {"distckpt": result(ours, {}), "dcp-tuned": result(200, {}), "torch.save": result(100, {})}
     conclusions = report.conclude({"setup": {"kills": 2}, "results": results})
-    assert conclusions["target"] == {"against": "torch.save", "ratio": 100 / ours, "limit": 5, "met": met}
+    assert conclusions["target"] == {"against": "torch.save", "ratio": 100 / ours, "limit": 4, "met": met}
     # A save every 72 s takes 0.24 s, and every 3 hours half an interval and a restart are lost.
     assert conclusions["computed"]["distckpt"] == pytest.approx({"interval": 72, "lost_share": 0.0075 / 1.0075})
 

@@ -14,6 +14,7 @@ from tests.support.ranks import run_ranks
 
 ROOT = Path(__file__).parents[2]
 CONTENDERS = ["floor", "distckpt", "floor-copies", "distckpt-copies", "torch.save", "dcp-tuned", "torchsnapshot"]
+CONTENDERS += ["torch_checkpointing"]
 
 pytestmark = [
     pytest.mark.skipif(sys.platform != "linux", reason="the benchmark reads /proc"),
@@ -42,8 +43,8 @@ def test_a_tiny_run_measures_every_contender_and_judges_the_targets(tmp_path):
 
     targets = [(one["contender"], one["figure"], one["against"]) for one in report["targets"] if not one["guard"]]
     assert ("distckpt", "resume", "floor") in targets and ("distckpt-copies", "durable", "floor-copies") in targets
-    (target,) = [one for one in report["targets"] if one["figure"] == "durable" and one["against"] == "dcp-tuned"]
-    assert target["ratio"] == results["distckpt"]["durable"][0] / results["dcp-tuned"]["durable"][0]
+    (target,) = [one for one in report["targets"] if one["figure"] == "resume" and one["against"] == "dcp-tuned"]
+    assert target["ratio"] == results["distckpt"]["resume"][0] / results["dcp-tuned"]["resume"][0]
     assert target["met"] == (target["ratio"] <= 0.7)
     assert markdown(report).split("### Targets")[1] in run.stdout
     assert not list((tmp_path / "data").iterdir())

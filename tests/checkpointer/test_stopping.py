@@ -16,7 +16,7 @@ import torch.distributed as dist
 
 from distckpt import CheckpointError, CheckpointManager, Preempted
 from distckpt.cli import run as command
-from distckpt.save import stage
+from distckpt.save.copies import ShardCopy
 from tests.support.faults import Job, resumed, saved, steps_in
 from tests.support.ranks import run_ranks
 
@@ -110,7 +110,7 @@ def test_a_request_is_for_a_job_that_has_been_started(tmp_path, when):
     job.stdout.readline()
     if when == "during start-up":
         assert command(["request", "stop", str(tmp_path)]) == 0
-    expected = (b"finished\n", [1]) if when == "before the start" else (b"", [1, 2])
+    expected = (b"finished\n", [1, 299]) if when == "before the start" else (b"", [1, 2])
     assert (job.communicate(b"\n")[0], steps_in(tmp_path)) == expected and job.returncode == 0
     assert not (tmp_path / ".distckpt-requests").exists()
 
@@ -134,7 +134,7 @@ def test_requests_that_no_job_served_are_listed_can_be_cancelled_and_stop_no_lat
 
 def interrupted_in_the_copy(rank, root):
     signal.signal(signal.SIGINT, signal.default_int_handler)
-    copy = stage._copy
+    copy = ShardCopy.run
     for presses in (1, 2):
 
         def interrupting(*arguments, presses=presses):
@@ -143,7 +143,7 @@ def interrupted_in_the_copy(rank, root):
             copy(*arguments)
 
         with Job(root / str(presses)) as job:
-            with pytest.raises(KeyboardInterrupt), mock.patch.object(stage, "_copy", interrupting):
+            with pytest.raises(KeyboardInterrupt), mock.patch.object(ShardCopy, "run", interrupting):
                 job.put(7)
             job.put(7, 77)
         assert resumed(root / str(presses)) == 77

@@ -11,6 +11,7 @@ import pytest
 import torch
 
 from distckpt import CheckpointError, CheckpointManager, Preempted, list_checkpoints
+from distckpt.checkpointer import ending
 from distckpt.run import requests
 from distckpt.storage import open_storage
 from tests.support.ranks import run_ranks
@@ -23,8 +24,8 @@ def steps_in(folder):
 def test_an_interval_in_steps(tmp_path):
     with CheckpointManager(tmp_path, {"x": torch.ones(1)}, every=3) as manager:
         saved = [step for step in range(1, 11) if manager.maybe_save(step, metrics={"loss": torch.tensor(step)})]
-    assert saved == steps_in(tmp_path) == [3, 6, 9]
-    assert list_checkpoints(tmp_path)[-1].metrics == {"loss": 9.0}
+    assert (saved, steps_in(tmp_path)) == ([3, 6, 9], [3, 6, 9, 10])
+    assert list_checkpoints(tmp_path)[-2].metrics == {"loss": 9.0}
 
 
 def save_by_a_clock_that_differs(rank, folder):
@@ -78,7 +79,7 @@ def test_a_request_to_save_is_served_once(tmp_path):
     with CheckpointManager(tmp_path, {"x": torch.ones(1)}) as manager:
         requests.post(open_storage(tmp_path), "save")
         saved = [step for step in range(1, 500) if manager.maybe_save(step)]
-    assert saved == steps_in(tmp_path) == [1]
+    assert (saved, steps_in(tmp_path)) == ([1], [1, 499])
 
 
 def test_a_request_file_made_by_hand_is_served_each_time(tmp_path):
@@ -105,7 +106,7 @@ def stop_with_a_broken_mirror(rank, folder, cause, ending_by):
             manager.wait()
         manager.close()
     elif ending_by == "exit":
-        assert manager._checkpointer.shutdown(retry_mirror=True) is None
+        assert ending.shutdown(manager._checkpointer, retry_mirror=True) is None
     assert (stop.value.reason, steps_in(folder / "run")) == (cause, [step])
 
 

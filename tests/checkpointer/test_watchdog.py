@@ -2,6 +2,7 @@
 
 import ctypes
 import os
+import re
 import signal
 import sys
 import time
@@ -16,6 +17,7 @@ import distckpt
 from distckpt.checkpointer import hangs
 from distckpt.checkpointer.hangs import Heartbeat, LastHeard
 from distckpt.storage.local import LocalStorage
+from tests.support.cuda import try_on_cuda
 from tests.support.ranks import run_ranks, try_ranks
 
 LIMIT = 1.0
@@ -93,6 +95,59 @@ def test_a_rank_that_hangs_is_named_once_the_save_in_flight_has_committed(tmp_pa
     assert saved_steps(tmp_path) == [2]
 
 
+def take_steps(rank, folder, seconds):
+    """The last rank takes that long for each step."""
+    sys.stderr = (folder / f"stderr-{rank}").open("w")
+    limits = {"step_timeout": timedelta(seconds=LIMIT), "timeout": timedelta(seconds=2 * LIMIT)}
+    with distckpt.CheckpointManager(folder / "run", {"model": torch.nn.Linear(2, 2)}, **limits) as manager:
+        for step, length in enumerate(seconds, manager.resume() + 1):
+            time.sleep(length * (rank == dist.get_world_size() - 1))
+            dist.barrier()
+            manager.maybe_save(step)
+
+
+@pytest.mark.slow
+def test_the_first_step_is_limited_only_after_a_hang_and_gets_twice_as_long_each_time(tmp_path):
+    def attempt(*seconds):
+        statuses = [outcome.status for outcome in try_ranks(2, take_steps, tmp_path, seconds)]
+        return statuses, re.findall(r"did not reach maybe_save for (\d+) s", stderr(tmp_path, 0))
+
+    assert attempt(0, 600) == ([1, 1], ["1"])
+    assert attempt(600) == ([1, 1], ["2"])
+    assert attempt(2.6, 0.3) == ([0, 0], [])  # a long compilation
+    assert not list(tmp_path.glob("run/*/hung-*"))
+
+
+def launch_a_kernel_that_hangs(rank, folder, overlap, limit):
+    sys.stderr = (folder / f"stderr-{rank}").open("w")
+    model = torch.nn.Linear(2, 2, device="cuda")
+    state = {"model": model, "optimizer": torch.optim.SGD(model.parameters())}
+    manager = distckpt.CheckpointManager(
+        folder / "run", state, every=1, overlap=overlap, **{limit: timedelta(seconds=2)}
+    )
+    manager.maybe_save(1)
+    manager.wait()
+    torch.cuda._sleep(10**12)
+    manager.maybe_save(2)
+    state["optimizer"].step()
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("world", "overlap", "limit", "reason"),
+    [
+        (1, False, "step_timeout", "step_timeout has run out"),
+        (1, True, "step_timeout", "step_timeout has run out"),
+        (2, False, "timeout", "kernels that training has launched have not ended for 2 s"),
+    ],
+)
+def test_a_kernel_that_hangs_is_noticed_although_the_cpu_has_reached_the_save(tmp_path, world, overlap, limit, reason):
+    outcomes = try_on_cuda(world, launch_a_kernel_that_hangs, tmp_path, overlap, limit)
+    assert [outcome.status for outcome in outcomes] == [1] * world
+    assert all(reason in stderr(tmp_path, rank) for rank in range(world))
+    assert saved_steps(tmp_path) == [1]
+
+
 def die_during_the_commit(rank, folder):
     manager = start(rank, folder, timedelta(hours=1))
     pids = [None, None]
@@ -145,8 +200,7 @@ def be_slow(rank, folder):
 @pytest.mark.slow
 def test_time_in_paused_or_in_the_manager_on_any_rank_does_not_count(tmp_path):
     first, *others = run_ranks(3, be_slow, tmp_path)
-    [line] = first.splitlines()
-    assert line.startswith("distckpt: Saved step 3:")
+    assert [line.split(":")[1] for line in first.splitlines()] == [" Saved step 3", " Saved step 4"]
     assert others == ["", ""]
 
 
@@ -196,7 +250,8 @@ def wakeup_descriptors(rank, folder):
     assert current() == -1
     _, own = os.pipe2(os.O_NONBLOCK)
     signal.set_wakeup_fd(own)
-    with start(rank, folder, None):
+    (second := folder / "second").mkdir(exist_ok=True)
+    with start(rank, second, None):
         assert current() == own
     assert current() == own
 

@@ -108,7 +108,7 @@ def test_a_resume_from_a_snapshot(cli, tmp_path):
     try_ranks(1, train_and_end, tmp_path, 18, die, 0, {"snapshot_every": 4})
     events = []
     train(tmp_path, 25, snapshot_every=4, on_event=events.append)
-    assert [(event.kind, event.step) for event in events] == [("resumed", 16), ("saved", 20)]
+    assert [(event.kind, event.step) for event in events] == [("resumed", 16), ("saved", 20), ("saved", 25)]
     assert (events[0].details["tier"], events[0].details["restarts"]) == ("snapshot", 1)
     report = cli.json("report", tmp_path)
     assert rows(report, "source", "from_step", "steps_redone") == [("start", 0, 2), ("snapshot", 16, None)]

@@ -110,7 +110,7 @@ def test_prune_refuses_two_runs_in_one_folder(cli, run, nodes):
 
 def test_a_pin_holds_against_prune_and_against_the_running_job(cli, run):
     with distckpt.CheckpointManager(run, {"model": model_at(0)}, keep=1) as manager:
-        manager.resume()
+        manager.resume(skip=["optimizer", "progress"])
         cli("pin", run, "--step", 10, "--dry-run")
         cli("pin", run, "--step", "best")
         cli("pin", run / "step-00000030")

@@ -4,7 +4,7 @@ A history is a series of attempts by real ranks, each on a disk of its own. They
 back. They are killed, and they run out of memory, of file descriptors and of space. Between attempts, nodes leave, join
 and lose their disks, bits flip, the mirror is damaged, and a user moves a step folder away and links it back.
 
-The long form: python -m tests.faults.histories FAULTS [FIRST SEED]
+The long form takes turns with `training_histories`: python -m tests.faults.histories FAULTS [FIRST SEED]
 """
 
 import errno
@@ -25,6 +25,7 @@ from unittest import mock
 import torch
 
 from distckpt import CheckpointError, CorruptCheckpointError, PeerError, list_checkpoints, open_checkpoint
+from tests.faults.training_histories import run_training_history
 from tests.support.faults import Job, die, files_in, flip, intercepted, step_path, weights_of
 from tests.support.ranks import try_ranks
 
@@ -348,7 +349,8 @@ def main(wanted, first_seed=100):
     for seed in itertools.count(first_seed):
         try:
             with tempfile.TemporaryDirectory() as folder:
-                counts += run_history(Path(folder), seed, attempts=25)
+                run = run_history if seed % 4 < 2 else run_training_history
+                counts += run(Path(folder), seed, attempts=25)
         except Exception:
             failed.append(seed)
             print(f"seed {seed} failed:\n{traceback.format_exc()}", flush=True)

@@ -6,10 +6,10 @@ from collections import Counter
 
 import pytest
 
-from benchmarks.history import lengthen_history
 from distckpt import CheckpointError, Keep
 from distckpt.cli import run as command
 from tests.support.faults import Job, intercepted, saved, step_path, steps_in
+from tests.support.history import lengthen_history
 from tests.support.ranks import run_ranks
 
 

@@ -214,7 +214,7 @@ def seeing_late(rank, root, stale):
     with Job(root, host=str(rank), keep=2) as job:
         job.resume()
         job.wait()
-        real, storage = os.scandir, job._checkpointer._run.storage
+        real, storage = os.scandir, job._checkpointer.run.storage
         if rank == 1:
             storage.names = lambda: set(os.listdir(stale))
             storage.list = lambda folder="", list=storage.list: stale_listing(list, folder)

@@ -71,7 +71,7 @@ def not_all_alike(rank, root):
             job.put(1, metrics={"loss": "low" if rank == 2 else 1})
         assert steps_in(root) == []
         job.put(1)
-    with pytest.raises(PeerError, match=r"rank 0 in save\(\), but ranks 1, 2 in wait\(\)"), Job(root) as job:
+    with pytest.raises(PeerError, match=r"rank 0 in save\(\), but ranks 1, 2 in close\(\)"), Job(root) as job:
         job.resume()
         if rank == 0:
             job.put(2)

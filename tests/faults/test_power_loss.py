@@ -2,6 +2,7 @@
 
 import os
 import random
+import re
 import threading
 from contextlib import ExitStack
 from pathlib import Path
@@ -12,6 +13,7 @@ import pytest
 from tests.support.faults import Job, run_threads
 from tests.support.ranks import run_ranks
 
+FIRST_SAVE = re.compile(r"first\.\w+\.tmp")
 SAVES = [(1, 1), (2, 2), (2, 3)]  # (step, mark): a first save, one that prunes, and one that replaces
 
 
@@ -51,7 +53,7 @@ class Journal:
             if inode and inode not in self.held:  # kept open, so that its number is not used again
                 self.held.add(inode)
                 self.stack.enter_context(open(folder / name, "rb"))  # noqa: SIM115
-        return {name: inode for name, inode in found.items() if not name.endswith(".tmp")}
+        return {name: inode for name, inode in found.items() if not name.endswith(".tmp") or FIRST_SAVE.fullmatch(name)}
 
     def image(self, folder, takes_effect):
         promised, now = self.names.get(folder, {}), self.entries(folder)

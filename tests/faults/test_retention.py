@@ -140,7 +140,7 @@ def test_a_pruned_checkpoint_goes_from_a_disk_whose_manifest_of_it_is_damaged(tm
 def test_a_listing_that_is_late_to_show_a_commit_does_not_cost_its_shards(tmp_path):
     with Job(tmp_path, keep=1) as job:
         job.put(1, blocking=True)
-        storage = job._checkpointer._run.storage
+        storage = job._checkpointer.run.storage
         listing = storage.list
         storage.list = lambda name="": {
             file: item for file, item in listing(name).items() if (name, file) != ("step-00000002", "manifest.json")

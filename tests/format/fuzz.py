@@ -23,10 +23,9 @@ import distckpt
 from distckpt.format.geometry import Box
 from distckpt.format.manifest import parse_commit, parse_manifest
 from distckpt.format.trees import check_trees
-from distckpt.restore.load import read_value
+from distckpt.restore.lazy import LazyReader
 from distckpt.restore.plan import find_extents
-from distckpt.restore.trees import trees_for
-from distckpt.state.decode import decode
+from distckpt.values.decode import decode
 from tests.format import samples
 
 NUMBERS = [-1, 0, 1, 2, 3, 7, 64, 65, 4096, 2**20, 2**31, 2**36, 2**40, 2**62, 2**63 - 1, 2**63, 2**64, -(2**63)]
@@ -154,9 +153,9 @@ def _attempts(run, kind, rng):
         for entry in rng.sample(checkpoint.entries, min(1, len(checkpoint.entries))):
             yield lambda checkpoint=checkpoint, entry=entry: _read_lazily(checkpoint.lazy(entry))
         # What each rank of a job of the same size does.
-        shards, rank = checkpoint._shards, rng.randrange(2)
-        if all(shards.stored.holders):
-            yield lambda s=shards, r=rank: read_value(s, trees_for(s, r, ["own"]).get("own"), r)
+        reader = LazyReader(checkpoint._stored, rng.randrange(2))
+        if all(checkpoint._stored.holders) and "own" in checkpoint.entries:
+            yield lambda reader=reader: reader.read(reader.trees(["own"])["own"])
     values = {"values": rng.choice([dict, samples.plain_values])(), "odd": {}, "generators": samples.generators(2)}
 
     def resume():
@@ -169,7 +168,8 @@ def _attempts(run, kind, rng):
 @functools.cache
 def _in_memory(source):
     checkpoint = distckpt.open_checkpoint(source / "values")
-    tensors = {record.name: checkpoint._read(["tensor", record.name]) for record in checkpoint.manifest.tensors}
+    reader = LazyReader(checkpoint._stored, 0)
+    tensors = {record.name: reader.read(["tensor", record.name]) for record in checkpoint.manifest.tensors}
     trees = [*checkpoint.manifest.entries["values"].values(), *checkpoint.manifest.entries["odd"].values()]
     fields = unsealed(source / f"fsdp2/step-{samples.STEP:08d}/manifest.json")
     return tensors, json.dumps(trees), json.dumps({**fields, "entries": {}})

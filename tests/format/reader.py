@@ -52,13 +52,13 @@ class Reader:
             for run in shard["runs"]:
                 self._place(data, *run)
 
-    def _place(self, data, slot, first, start, last, stop, offset):
+    def _place(self, data, variant, first, start, last, stop, offset):
         for index in range(first, last + 1):
             _, dtype, shape, layout = self.manifest["tensors"][index]
             grid, cells, size = self.manifest["layouts"][layout][0], 1, item_size(dtype)
             for _, parts in grid:
                 cells *= parts
-            version, cell = divmod(slot, cells)
+            version, cell = divmod(variant, cells)
             elements = self._bytes.setdefault((index, version), {})
             wanted = slice(start if index == first else 0, stop if index == last else None)
             for position in positions(shape, grid, cell)[wanted]:

@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 
-from distckpt.format.manifest import Commit, Layout, Manifest, Run, Shard, TensorRecord, dump_manifest
+from distckpt.format.manifest import Commit, ElementRun, Layout, Manifest, Shard, TensorRecord, dump_manifest
 from distckpt.run.folder import step_folder
 
 
@@ -16,7 +16,7 @@ def commit(sequence, step=None, **changes):
 def manifest(of=None):
     """Two tensors, each cut in two, with a shard for each half."""
     tensors = (TensorRecord("a", "float32", (4,), 0), TensorRecord("b", "int16", (2, 4), 0))
-    shards = tuple(Shard("node", 16, 16, "0" * 16, (Run(slot, 0, 0, 1, 4, 0),), None) for slot in (0, 1))
+    shards = tuple(Shard("node", 16, 16, "0" * 16, (ElementRun(variant, 0, 0, 1, 4, 0),), None) for variant in (0, 1))
     return Manifest(of or commit(1), {"a": ["tensor", "a"]}, (), {}, (Layout(((0, 2),), ((0, 1),)),), tensors, shards)
 
 

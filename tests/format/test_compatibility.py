@@ -11,7 +11,8 @@ import torch
 from torch.distributed.tensor import Replicate, Shard, distribute_tensor, init_device_mesh
 
 import distckpt
-from distckpt.state import decode, encode, tensors
+from distckpt.tensors import sharding
+from distckpt.values import decode, encode
 from tests.format import samples
 from tests.format.reader import Reader, unseal
 from tests.support.ranks import run_ranks
@@ -116,7 +117,7 @@ def test_every_tag_is_documented():
 
 
 def test_a_dtype_that_this_torch_lacks_is_no_reason_to_go_back_a_step(saved, monkeypatch):
-    monkeypatch.delitem(tensors.DTYPES, "float8_e5m2fnuz")
+    monkeypatch.delitem(sharding.DTYPES, "float8_e5m2fnuz")
     manager = distckpt.CheckpointManager(saved / "values", {"values": {}})
     with manager, pytest.raises(distckpt.StateMismatchError, match="float8_e5m2fnuz, which this torch lacks"):
         manager.resume()

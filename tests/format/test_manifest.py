@@ -7,9 +7,9 @@ import pytest
 
 from distckpt.errors import CorruptCheckpointError
 from distckpt.format.manifest import (
+    ElementRun,
     Layout,
     Piece,
-    Run,
     TensorRecord,
     dump_manifest,
     parse_commit,
@@ -99,12 +99,12 @@ def test_a_run_spells_out_as_pieces():
 @pytest.mark.parametrize(
     ("runs", "message"),
     [
-        ([Run(0, 0, 0, 1, 4, 4)], "outside its shard"),
-        ([Run(0, 0, 0, 1, 3, 0)], "does not say where"),
-        ([Run(0, 0, 0, 1, 4, 0)] * 2, "twice"),
+        ([ElementRun(0, 0, 0, 1, 4, 4)], "outside its shard"),
+        ([ElementRun(0, 0, 0, 1, 3, 0)], "does not say where"),
+        ([ElementRun(0, 0, 0, 1, 4, 0)] * 2, "twice"),
     ],
 )
-def test_runs_must_tile_a_slot_inside_their_shard(runs, message):
+def test_runs_must_tile_a_variant_inside_their_shard(runs, message):
     first, second = manifest().shards
     with pytest.raises(CorruptCheckpointError, match=message):
         replace(manifest(), shards=(replace(first, runs=tuple(runs)), second)).locate(1, 0, 4)

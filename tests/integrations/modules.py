@@ -71,7 +71,7 @@ class Holder(pl.LightningModule):
         return torch.optim.SGD(self.parameters(), 0.1)
 
 
-def trainer_for(folder, epochs, *, callbacks=(), plugin=DistckptIO, random_state=True, saving=None, **options):
+def trainer_for(folder, epochs, *, callbacks=(), plugin=DistckptIO, random_state=False, saving=None, **options):
     saving = {"save_top_k": -1, "filename": "{step}"} if saving is None else saving
     return pl.Trainer(
         accelerator="cpu",

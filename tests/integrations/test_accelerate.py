@@ -1,7 +1,9 @@
 """`state_of(accelerator)`. The oracle is the same loop with no manager and no interruption."""
 
 import os
+import random
 
+import numpy as np
 import pytest
 import torch
 import torch.distributed as dist
@@ -27,6 +29,52 @@ class Stream(IterableDataset):
         return (torch.full((4,), index / SAMPLES) for index in range(SAMPLES))
 
 
+class Augmented(Dataset):
+    """It owns a generator, and its transform makes another when it is first used."""
+
+    def __init__(self):
+        self.generator, self.transform = np.random.default_rng(1), Jitter()
+
+    def __len__(self):
+        return SAMPLES
+
+    def __getitem__(self, index):
+        return self.transform(torch.full((4,), index / SAMPLES + self.generator.random()))
+
+
+class Jitter:
+    generator = None
+
+    def __call__(self, sample):
+        self.generator = self.generator or torch.Generator().manual_seed(2)
+        return sample + torch.rand(4, generator=self.generator)
+
+
+class Reshuffled(IterableDataset):
+    def __init__(self):
+        self.generator, self.indices, self.passes = random.Random(3), list(range(SAMPLES)), 0
+
+    def __iter__(self):
+        self.passes += 1
+        self.generator.shuffle(self.indices)
+        return (torch.full((4,), index / SAMPLES + self.passes) for index in self.indices)
+
+
+class Sharded(Dataset):
+    """Its number says what its cache holds, and must not come back without it."""
+
+    def __init__(self):
+        self.shard, self.cache = -1, None
+
+    def __len__(self):
+        return SAMPLES
+
+    def __getitem__(self, index):
+        if self.shard != index // 10:
+            self.shard, self.cache = index // 10, torch.arange(10.0) + index // 10
+        return self.cache[index % 10].repeat(4)
+
+
 class Counters:
     epoch = batches = 0
 
@@ -45,6 +93,10 @@ LOADERS = {
     "workers": ({}, lambda: DataLoader(Noisy(), 2, shuffle=True, num_workers=1)),
     "stateful stream": ({"use_stateful_dataloader": True}, lambda: DataLoader(Stream(), 2)),
     "stream": ({}, lambda: DataLoader(Stream(), 2)),
+    "augmented": ({}, lambda: DataLoader(Augmented(), 2, shuffle=True)),
+    "augmented in a worker": ({}, lambda: DataLoader(Augmented(), 2, shuffle=True, num_workers=1)),
+    "reshuffled stream": ({}, lambda: DataLoader(Reshuffled(), 2)),
+    "cached": ({}, lambda: DataLoader(Sharded(), 2)),
 }
 
 
@@ -110,9 +162,14 @@ def stop_and_resume(rank, folder, kinds):
 @pytest.mark.parametrize(
     ("world", "kinds"),
     [
-        pytest.param(1, ["shuffled"], id="plain"),
+        pytest.param(1, ["shuffled", "augmented"], id="plain"),
         pytest.param(1, list(LOADERS)[1:], marks=pytest.mark.slow, id="other loaders"),
-        pytest.param(2, ["shuffled", "seedable", "stateful", "stream"], marks=pytest.mark.slow, id="two ranks"),
+        pytest.param(
+            2,
+            ["shuffled", "seedable", "stateful", "stream", "augmented", "reshuffled stream"],
+            marks=pytest.mark.slow,
+            id="two ranks",
+        ),
     ],
 )
 def test_a_loop_that_stops_again_and_again_ends_as_one_that_never_did(tmp_path, world, kinds):

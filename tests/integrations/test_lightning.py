@@ -1,6 +1,7 @@
 """The plug-in and the callback under the real Trainer."""
 
 import argparse
+import importlib
 import os
 import signal
 import threading
@@ -13,11 +14,12 @@ from lightning.pytorch import Callback
 from lightning.pytorch.callbacks import EarlyStopping, OnExceptionCheckpoint, StochasticWeightAveraging, Timer
 from lightning.pytorch.plugins.environments import LightningEnvironment
 from lightning.pytorch.plugins.io import TorchCheckpointIO
-from lightning.pytorch.strategies import DDPStrategy
+from lightning.pytorch.strategies import DDPStrategy, ModelParallelStrategy
 from lightning.pytorch.trainer.states import RunningStage
+from lightning.pytorch.tuner import Tuner
 
 import distckpt
-from distckpt.integrations import lightning_values
+from distckpt.extend.values import _Named
 from distckpt.integrations.lightning import DistckptIO, load_from_checkpoint
 from distckpt.storage.local import LocalStorage
 from tests.integrations.modules import ROWS, Holder, Loss, Net, fit, trainer_for
@@ -78,10 +80,70 @@ def test_fit_continues_exactly(tmp_path, step, saving, model, options):
     assert_continued(fit(tmp_path / "b", 3, 2, tmp_path / f"a/step={step}.ckpt", **options), whole, step)
 
 
-def test_without_the_callback_a_resumed_run_differs_and_with_it_a_whole_run_does_not(tmp_path):
-    whole = fit(tmp_path / "a", 2, 1, random_state=False, plugin=TorchCheckpointIO)
-    assert_same(fit(tmp_path / "b", 2, 1), whole)
-    assert fit(tmp_path / "c", 2, 2, tmp_path / "b/step=6.ckpt", random_state=False)[1][6] != whole[1][6]
+def test_the_plug_in_and_the_callback_change_nothing_in_a_run(tmp_path):
+    stock = fit(tmp_path / "a", 2, 1, plugin=TorchCheckpointIO)
+    assert_same(fit(tmp_path / "b", 2, 1), stock)
+    assert_same(fit(tmp_path / "c", 2, 1, random_state=True), stock)
+    assert_continued(fit(tmp_path / "d", 2, 2, tmp_path / "c/step=6.ckpt", random_state=True), stock, 6)
+    assert "distckpt.random_state" not in torch.load(tmp_path / "a/step=6.ckpt", weights_only=False)
+
+
+def test_the_callback_alone_makes_lightnings_own_files_exact(tmp_path):
+    options = {"plugin": TorchCheckpointIO, "random_state": True}
+    seed_everything(0)
+    trainer_for(tmp_path, 2, **options).fit(whole := Plain())
+    trainer_for(tmp_path / "b", 2, **options).fit(resumed := Plain(), ckpt_path=tmp_path / "step=6.ckpt")
+    assert_same(resumed.state_dict(), whole.state_dict())
+
+
+@pytest.mark.parametrize("package", ["lightning.pytorch", "pytorch_lightning"])
+@pytest.mark.parametrize("saving", [{}, {"every_n_train_steps": 6}], ids=["end of epoch", "last batch"])
+def test_a_resumable_loader_continues_with_no_plug_in_and_no_callback(tmp_path, package, saving):
+    pl = importlib.import_module(package)
+
+    class Reader(pl.LightningModule):
+        def __init__(self):
+            super().__init__()
+            self.weight, self.batches = torch.nn.Parameter(torch.ones(1)), []
+
+        def training_step(self, batch, _):
+            self.batches.append(batch.tolist())
+            return self.weight.sum()
+
+        def configure_optimizers(self):
+            return torch.optim.SGD(self.parameters(), 0.1)
+
+    def batches(folder, resume=None):
+        checkpoints = pl.callbacks.ModelCheckpoint(folder, "{step}", save_top_k=-1, **saving)
+        trainer = pl.Trainer(accelerator="cpu", max_epochs=3, callbacks=[checkpoints], logger=False)
+        trainer.fit(reader := Reader(), distckpt.ResumableLoader(range(24), 4), ckpt_path=resume)
+        return reader.batches
+
+    whole = batches(tmp_path)
+    assert len(whole) == 18
+    assert batches(tmp_path / "resumed", tmp_path / "step=6.ckpt") == whole[6:]
+
+
+@pytest.mark.parametrize("random_state", [False, True])
+def test_a_seed_that_is_set_after_the_tuner_holds(tmp_path, random_state):
+    def losses(**options):
+        seed_everything(0)
+        trainer, net = trainer_for(tmp_path, 1, saving={"save_top_k": 0}, **options), Plain()
+        Tuner(trainer).lr_find(net, num_training=3, update_attr=False)
+        seed_everything(1)
+        trainer.fit(net)
+        return net.losses
+
+    assert losses(random_state=random_state) == losses(plugin=TorchCheckpointIO)
+
+
+def test_a_strategy_that_would_ignore_the_plug_in_is_refused(tmp_path):
+    (outcome,) = try_ranks(1, fit_model_parallel, tmp_path)
+    assert "ModelParallelStrategy reads and writes its checkpoints itself" in outcome.error
+
+
+def fit_model_parallel(rank, folder):
+    trainer_for(folder, 1, strategy=ModelParallelStrategy(), devices=1, plugins=[Launched()]).fit(Net())
 
 
 class Launched(LightningEnvironment):
@@ -151,7 +213,9 @@ def test_the_same_checkpoints_are_kept_as_by_lightning(tmp_path, last):
         seed_everything(0)
         folder = tmp_path / plugin.__name__
         others = [EarlyStopping("score", patience=9), Timer()]
-        trainer = trainer_for(folder, 5, plugin=plugin, callbacks=others, saving={**BEST_TWO, "save_last": last})
+        trainer = trainer_for(
+            folder, 5, plugin=plugin, random_state=True, callbacks=others, saving={**BEST_TWO, "save_last": last}
+        )
         trainer.fit(Net())
         options = {"weights_only": False}
         kept[plugin] = {name: plugin().load_checkpoint(folder / name, **options) for name in names(folder)}
@@ -315,7 +379,7 @@ def test_a_hyper_parameter_that_needs_pickle_is_refused_before_training(tmp_path
 @pytest.mark.parametrize("named", [("os", "system", ()), ("this", "s", ()), ("torch.nn", "Linear", (1,))])
 def test_a_checkpoint_cannot_name_other_code(tmp_path, named):
     plugin = DistckptIO()
-    plugin.save_checkpoint({"class": lightning_values._Named(*named)}, tmp_path / "a.ckpt")
+    plugin.save_checkpoint({"class": _Named(*named)}, tmp_path / "a.ckpt")
     with pytest.raises(distckpt.StateMismatchError, match=r"has not loaded|is not an enum"):
         plugin.load_checkpoint(tmp_path / "a.ckpt")
     plugin.teardown()

@@ -113,10 +113,12 @@ def test_resume_from_checkpoint_chooses_the_start(t, stock, tmp_path):
 def test_an_older_step_is_loaded_whole_though_the_newest_had_other_arguments(t, stock, tmp_path, change, cause):
     run = tmp_path / "run"
     t.crash_after(4, run)
-    t.crash_after(5, run, **change)
+    newest = 5 if "save_only_model" in change else 8  # in steps of half the size, step 4 counts as 7
+    t.crash_after(newest, run, **change)
+    assert steps_in(run)[-1] == newest
     if cause == "damage":
         weight = distckpt.open_checkpoint(run).read("model")["transformer.wte.weight"].numpy().tobytes()
-        (shard,) = run.glob("step-00000005/*.safetensors")
+        (shard,) = run.glob(f"step-{newest:08}/*.safetensors")
         shard.write_bytes(shard.read_bytes().replace(weight, bytes(len(weight))))
     trainer = t.trained(run, resume=run / "step-00000004" if cause == "rollback" else None)
     t.assert_same_run(trainer, t.trained(tmp_path / "stock", stock))
@@ -137,7 +139,7 @@ def test_a_best_checkpoint_that_is_gone_is_a_warning_as_in_the_stock_trainer(t, 
     t.crash_after(6, tmp_path / "run", t.scored(stock), **options)
     shutil.rmtree(tmp_path / "run" / "checkpoint-3")
     shutil.copytree(tmp_path / "run", tmp_path / "stock")
-    trainer = t.trained(tmp_path / "run", t.scored(t.Trainer), **options)
+    trainer = t.trained(tmp_path / "run", t.scored(t.Trainer), True, **options)
     t.assert_same_run(trainer, t.trained(tmp_path / "stock", t.scored(stock), True, **options))
     assert trainer.state.best_model_checkpoint is None
     assert "best checkpoint is gone" in caplog.text
@@ -162,7 +164,7 @@ def test_it_continues_from_the_newest_whole_stock_checkpoint_and_leaves_them_alo
     os.truncate(run / "checkpoint-5" / "optimizer.pt", 100)
     before = contents(run)
 
-    t.crash_after(7, run, callbacks=[counter := t.At()], save_total_limit=1, **options)
+    t.crash_after(7, run, resume=True, callbacks=[counter := t.At()], save_total_limit=1, **options)
     assert counter.steps[0] == 5
     trainer = t.trained(run, save_total_limit=1, **options)
     t.assert_same_run(trainer, oracle)
@@ -172,7 +174,7 @@ def test_it_continues_from_the_newest_whole_stock_checkpoint_and_leaves_them_alo
     for folder in [*run.glob("step-*"), *run.glob("checkpoint-[1-4]")]:
         shutil.rmtree(folder)
     with pytest.raises(distckpt.CorruptCheckpointError, match="none that can be used"):
-        t.trained(run, **options)
+        t.trained(run, resume=True, **options)
 
 
 @pytest.mark.parametrize(
@@ -205,18 +207,39 @@ def test_the_best_model_early_stopping_and_the_limit_are_the_stock_trainers(t, s
     assert best.metrics["eval_score"] == t.SCORES[best.step]
 
 
-def test_save_only_model_continues_as_the_stock_trainer_does(t, stock, tmp_path, caplog):
-    trainers = []
-    for cls, folder in (stock, tmp_path / "stock"), (t.Trainer, tmp_path / "run"):
-        model = t.gpt().eval()
-        model.train = lambda *_: None  # the stock Trainer would not restore the generators for dropout
-        options = {"model": model, "save_only_model": True, "logging_steps": 1}
-        t.crash_after(4, folder, cls, **options)
-        trainers.append(t.trained(folder, cls, True, **options))
-    t.assert_same_run(trainers[1], trainers[0])
-    assert not {"optimizer", "scheduler"} & set(distckpt.open_checkpoint(tmp_path / "run").entries)
-    assert "start afresh" in caplog.text
-    assert t.trained(tmp_path / "run", num_train_epochs=4).state.global_step == 12
+@pytest.mark.parametrize("first", ["stock", "ours"])
+def test_with_save_only_model_the_schedule_goes_on(t, stock, tmp_path, caplog, first):
+    options = {"optim": "sgd", "warmup_steps": 2, "logging_steps": 1}  # an optimizer that has no state to lose
+    oracle = t.trained(tmp_path / "stock", stock, model=t.gpt(dropout=0), **options)
+    options["save_only_model"] = True
+    t.crash_after(4, tmp_path / "run", stock if first == "stock" else t.Trainer, model=t.gpt(dropout=0), **options)
+    resume = True if first == "stock" else None
+    t.assert_same_run(t.trained(tmp_path / "run", resume=resume, model=t.gpt(dropout=0), **options), oracle)
+    assert "optimizer" not in distckpt.open_checkpoint(tmp_path / "run").entries
+    assert "moments start afresh" in caplog.text
+    longer = t.trained(tmp_path / "run", model=t.gpt(dropout=0), num_train_epochs=4, optim="sgd", warmup_steps=2)
+    assert longer.state.global_step == 12
+
+
+def test_with_save_only_model_a_rate_that_a_plateau_has_lowered_stays_low(t, stock, tmp_path):
+    options = {"optim": "sgd", "lr_scheduler_type": "reduce_lr_on_plateau", "lr_scheduler_kwargs": {"patience": 0}}
+    options |= {"eval_strategy": "steps", "eval_steps": 1, "metric_for_best_model": "score", "greater_is_better": False}
+    oracle = t.trained(tmp_path / "stock", t.scored(stock), **options)
+    t.crash_after(5, tmp_path / "run", t.scored(t.Trainer), save_only_model=True, **options)
+    t.assert_same_run(t.trained(tmp_path / "run", t.scored(t.Trainer), save_only_model=True, **options), oracle)
+
+
+@pytest.mark.parametrize(("options", "steps"), [({"every": 4}, [4, 8, 9]), ({}, [])])
+def test_with_save_strategy_no_only_an_every_of_the_managers_saves_and_the_last_step_too(t, tmp_path, options, steps):
+    t.trained(tmp_path, save_strategy="no", trainer_arguments={"checkpoint_options": options})
+    assert steps_in(tmp_path) == steps
+
+
+def test_a_run_goes_on_from_that_last_step_in_mid_epoch(t, stock, tmp_path):
+    options = {"save_strategy": "no", "lr_scheduler_type": "constant"}
+    ours = options | {"trainer_arguments": {"checkpoint_options": {"every": 100}}}
+    t.trained(tmp_path / "run", max_steps=4, **ours)
+    t.assert_same_run(t.trained(tmp_path / "run", **ours), t.trained(tmp_path / "stock", stock, **options))
 
 
 def test_peft_saves_only_the_adapter_and_exports_it(t, stock, tmp_path):
@@ -227,7 +250,7 @@ def test_peft_saves_only_the_adapter_and_exports_it(t, stock, tmp_path):
     stock, ours = t.scored(stock), t.scored(t.Trainer)
     oracle = t.trained(tmp_path / "stock", stock, model=t.lora(), **options)
     t.crash_after(2, tmp_path / "run", stock, model=t.lora(), **options)
-    t.crash_after(4, tmp_path / "run", ours, model=t.lora(), **options)
+    t.crash_after(4, tmp_path / "run", ours, True, model=t.lora(), **options)
     t.assert_same_run(t.trained(tmp_path / "run", ours, model=t.lora(seed=5), **options), oracle)
     assert all("lora_" in name for name in distckpt.open_checkpoint(tmp_path / "run").read("model"))
     export(tmp_path / "run", tmp_path / "adapter", step="best")
@@ -282,9 +305,9 @@ def evaluate_slowly(rank, folder):
     t.as_under_torchrun()
     t.trained(folder / "warm", max_steps=1)
     options = {"checkpoint_options": {"step_timeout": timedelta(seconds=3)}}
-    options["compute_metrics"] = lambda _: time.sleep(4.5) or {}
+    own = type("Own", (t.Trainer,), {"evaluate": lambda *_, **__: time.sleep(4.5) or {}})  # without `super()`
     hang = t.At(3, lambda: time.sleep(60))
-    t.trained(folder / "run", callbacks=[hang], eval_strategy="steps", eval_steps=2, trainer_arguments=options)
+    t.trained(folder / "run", own, callbacks=[hang], eval_strategy="steps", eval_steps=2, trainer_arguments=options)
 
 
 def test_step_timeout_ends_a_step_that_hangs_but_not_an_evaluation(tmp_path):
@@ -313,7 +336,7 @@ def test_what_cannot_work_is_refused_at_the_start(t, tmp_path, monkeypatch, chan
         t.Trainer(t.gpt(), args)
 
 
-def test_mistakes_in_using_the_mixin_are_named(t, stock, tmp_path, caplog):
+def test_mistakes_in_using_the_mixin_are_named(t, stock, tmp_path):
     from distckpt.integrations.transformers import DistckptMixin
 
     with pytest.raises(TypeError, match="must come before"):
@@ -323,9 +346,29 @@ def test_mistakes_in_using_the_mixin_are_named(t, stock, tmp_path, caplog):
     best = {"eval_strategy": "steps", "eval_steps": 1, "load_best_model_at_end": True}
     with pytest.raises(ValueError, match="must keep the best by 'eval_loss'"):
         t.trained(tmp_path, trainer_arguments={"checkpoint_options": {"keep": distckpt.Keep(last=1)}}, **best)
-    theirs = type("Theirs", (stock,), {"_load_optimizer_and_scheduler": lambda *_: None})
-    t.trained(tmp_path, type("Mine", (DistckptMixin, theirs), {}), max_steps=1)
-    assert "overrides _load_optimizer_and_scheduler" in caplog.text
+
+
+@pytest.mark.parametrize("name", ["_save_checkpoint", "_save_optimizer_and_scheduler", "_load_from_checkpoint"])
+def test_a_base_class_with_files_of_its_own_is_refused_until_its_state_is_named(t, stock, tmp_path, name):
+    from distckpt.integrations.transformers import DistckptMixin
+
+    bases = DistckptMixin, type("Theirs", (stock,), {name: lambda *_: None})
+    with pytest.raises(ValueError, match=f"Theirs overrides {name}.*Give Mine a method checkpoint_entries"):
+        t.trained(tmp_path, type("Mine", bases, {}), callbacks=[t.At(0)])
+    t.trained(tmp_path, type("Mine", bases, {"checkpoint_entries": lambda _: {}}), max_steps=1)
+    assert steps_in(tmp_path) == [1]
+
+
+def test_a_subclass_writes_its_own_files_after_a_save(t, stock, tmp_path):
+    class Mine(t.Trainer):
+        def _save_checkpoint(self, model, trial):
+            super()._save_checkpoint(model, trial)
+            (tmp_path / "run" / f"checkpoint-{self.state.global_step}" / "note").write_text("mine")
+
+    t.crash_after(2, tmp_path / "run", Mine)
+    last = t.transformers.trainer_utils.get_last_checkpoint(tmp_path / "run")
+    t.assert_same_run(t.trained(tmp_path / "run", Mine, last), t.trained(tmp_path / "stock", stock))
+    assert len(list(tmp_path.glob("run/checkpoint-*/note"))) == 9
 
 
 def test_a_push_of_the_trained_model_names_the_checkpoints_as_ignored(t, stock, tmp_path, monkeypatch):
@@ -351,6 +394,7 @@ def test_the_private_names_are_there_and_a_version_without_them_is_refused(t, st
     overridden = {name for name in vars(trainer.DistckptMixin) if name[0] == "_" != name[1] and hasattr(stock, name)}
     assert overridden <= set(trainer.METHODS)
     assert all(hasattr(stock, name) for name in trainer.BYPASSED)
+    assert getattr(t.transformers.PreTrainedModel, trainer.ADAPTER_FLAG) is False
     changed = {"_run_epoch": None, "_save_checkpoint": lambda self, model, metrics: None}
     with pytest.raises(ImportError, match=r"transformers \d.*_run_epoch, _save_checkpoint"):
         trainer.check_version(type("Later", (stock,), changed))

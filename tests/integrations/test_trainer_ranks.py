@@ -2,6 +2,7 @@
 
 import os
 import signal
+from contextlib import suppress
 
 import pytest
 import torch
@@ -31,7 +32,7 @@ def interrupt_and_resume(rank, folder, fsdp):
         oracle = t.trained(folder / f"stock-{name}", stock, model=model(), **options)
         if name == "whole":
             t.crash_after(2, folder / name, stock, model=model(), **options)
-        t.crash_after(4, folder / name, ours, model=model(), **options)
+        t.crash_after(4, folder / name, ours, True, model=model(), **options)
         terminate = t.At(5, lambda: rank == 1 and os.kill(os.getpid(), signal.SIGTERM))
         with pytest.raises(distckpt.Preempted) as stop:
             t.trained(folder / name, ours, model=model(), callbacks=[terminate], **options)
@@ -98,6 +99,34 @@ def test_with_snapshots_a_kill_costs_at_most_one_completed_step(tmp_path):
     assert [info.step for info in distckpt.list_checkpoints(tmp_path / "run")] == [4, 8, 9]
 
 
+def train_on_32_samples(rank, folder, crash_after):
+    """Returns this rank's samples, and the last step."""
+    from tests.integrations import trainers as t
+
+    t.as_under_torchrun()
+    seen, counter = [], t.At(crash_after)
+
+    class Recording(t.Trainer):
+        def training_step(self, model, inputs, *args):
+            if self.state.global_step != crash_after:
+                seen.extend(map(tuple, inputs["labels"].tolist()))
+            return super().training_step(model, inputs, *args)
+
+    with suppress(t.Crash):
+        t.trained(folder, Recording, data=t.rows(32), num_train_epochs=1, callbacks=[counter])
+    return seen, counter.steps
+
+
+def test_on_other_numbers_of_ranks_the_epoch_has_each_sample_once(tmp_path):
+    samples, steps = [], []
+    for world, crash_after in (2, 1), (1, 4), (2, None):
+        results = run_ranks(world, train_on_32_samples, tmp_path, crash_after)
+        samples += [sample for seen, _ in results for sample in seen]
+        steps.append(results[0][1])
+    assert steps == [[1], [3, 4], [3, 4]]
+    assert len(samples) == len(set(samples)) == 32
+
+
 def roll_back_past_another_batch_size(rank, folder):
     from tests.integrations import trainers as t
 
@@ -111,3 +140,17 @@ def roll_back_past_another_batch_size(rank, folder):
 
 def test_all_ranks_roll_back_to_a_step_that_had_another_batch_size(tmp_path):
     run_ranks(2, roll_back_past_another_batch_size, tmp_path)
+
+
+def crash_and_resume(rank, folder):
+    from tests.integrations import trainers as t
+
+    t.as_under_torchrun()
+    options = {"max_steps": 4, "ddp_find_unused_parameters": False}
+    t.crash_after(2, folder / "run", **options)
+    oracle = t.trained(folder / "stock", t.transformers.Trainer, save_strategy="no", **options)
+    t.assert_same_run(t.trained(folder / "run", **options), oracle)
+
+
+def test_three_ranks_sum_their_gradients_in_the_order_that_they_had(tmp_path):
+    run_ranks(3, crash_and_resume, tmp_path, timeout=280)

@@ -35,13 +35,15 @@ def read_until(process, text):
     pytest.fail(f"no {text!r} in:\n{output}")
 
 
-def test_the_demos_kill_and_freeze_cost_at_most_a_step_and_leave_the_weights_equal(tmp_path, capsys):
-    disturbed = demo.train(tmp_path / "disturbed", "tiny", 60, 3, [(4, "kill"), (12, "freeze")])
+def test_the_demos_kill_freeze_and_nan_cost_few_steps_and_leave_the_weights_equal(tmp_path, capsys):
+    disturbed = demo.train(tmp_path / "disturbed", "tiny", 60, 3, [(4, "kill"), (12, "freeze"), (24, "NaN")])
     options = [f"--folder={tmp_path / 'whole'}", "--steps=60", "--batch-size=2", "--snapshot-every=0"]
     undisturbed = run_ranks(2, train, *options)[0]
     summary = demo.verdict(weights(undisturbed), disturbed)
-    assert re.search(rf"kill cost \d.*freeze cost \d.*redone: [01] and [01].*{weights(undisturbed)}", summary, re.S)
-    assert re.search(r"rank \d did not answer", capsys.readouterr().out)
+    assert re.search(
+        rf"kill cost \d.*freeze cost \d.*redone: [01], [01] and [123].*{weights(undisturbed)}", summary, re.S
+    )
+    assert re.search(r"rank \d did not answer.*DivergedError", capsys.readouterr().out, re.S)
 
 
 @pytest.mark.parametrize(
@@ -49,7 +51,8 @@ def test_the_demos_kill_and_freeze_cost_at_most_a_step_and_leave_the_weights_equ
     [((1, 3.0), "b", "weights differ"), ((2, 3.0), "a", "redid 2"), ((None, None), "a", "over before a fault")],
 )
 def test_the_demo_fails_when_it_has_shown_nothing(freeze, found, message):
-    run = demo.Run(2, faults=[demo.Fault("kill", 0, 0, 1.0), demo.Fault("freeze", 0, *freeze)], weights=found)
+    faults = [demo.Fault("kill", 0, 0, 1.0), demo.Fault("freeze", 0, *freeze), demo.Fault("NaN", 0, 2, 1.0)]
+    run = demo.Run(2, faults=faults, weights=found)
     with pytest.raises(SystemExit, match=message):
         demo.verdict("a", run)
 

@@ -15,10 +15,16 @@ OF_THE_JOB = ("RECORDS", "TMPDIR", "MASTER_PORT", "TORCHELASTIC_RUN_ID", "TORCHE
 
 
 def observe(launcher, folder, world, command):
-    options = [*ONE_NODE, f"--nproc-per-node={world}", f"--log-dir={folder}/logs", "--redirects=0:1"]
+    options = [
+        *ONE_NODE,
+        f"--nproc-per-node={world}",
+        "--max-restarts=1",
+        f"--log-dir={folder}/logs",
+        "--redirects=0:1",
+    ]
     with launched(launcher, folder, *options, *command, "--help", "--", "two words") as job:
         assert job.wait() == 0, job.output
-    ranks = [job.record(f"rank-{rank}") for rank in range(world)]
+    ranks = [job.record(f"rank-{rank}-{attempt}") for attempt in range(2) for rank in range(world)]
     for seen, own in ranks:
         assert own["parent"] == job.process.pid
         variables = seen["environment"]
@@ -38,15 +44,22 @@ def test_a_script_sees_the_same_process(tmp_path, world, command):
     assert seen == expected
     assert seen[0]["ending"] == ["thread", "atexit"]
     assert seen[0]["redirected"] == ["out of rank 0\n"]
-    assert all(rank["forked"] for rank in own)
-    assert len({number for rank in own for number in rank["random"]}) == 3 * world
+    assert [rank["forked"] for rank in own] == [False] * world + [True] * world
+    assert len({number for rank in own for number in rank["random"]}) == 6 * world
+
+
+def test_a_forked_rank_finds_what_the_first_attempt_has_compiled(tmp_path):
+    with launched(OURS, tmp_path, *ONE_NODE, "--max-restarts=1", "../scripts/pickles.py") as job:
+        assert job.wait() == 0, job.output
+    (was_forked, expected), second = job.record("pickle-0"), job.record("pickle-1")
+    assert not was_forked and second == [True, expected]
 
 
 def test_signals_that_the_launcher_was_started_ignoring_reach_the_script(tmp_path):
     ignoring = ["sh", "-c", 'trap "" INT QUIT HUP; exec "$@"', "sh"]
-    with launched([*ignoring, *OURS], tmp_path, *ONE_NODE, "../scripts/observe.py") as job:
+    with launched([*ignoring, *OURS], tmp_path, *ONE_NODE, "--max-restarts=1", "../scripts/observe.py") as job:
         assert job.wait() == 0, job.output
-    seen, own = job.record("rank-0")
+    seen, own = job.record("rank-0-1")
     handlers = [seen["handlers"][str(int(number))] for number in (signal.SIGINT, signal.SIGQUIT, signal.SIGHUP)]
     assert own["forked"] and handlers == list(map(str, [signal.default_int_handler, signal.SIG_DFL, signal.SIG_DFL]))
 
@@ -90,3 +103,26 @@ def test_the_fork_server_may_die_and_ends_with_a_killed_launcher(tmp_path):
             process.kill()
         assert not running([server])
     assert "plain way" not in job.output
+
+
+def test_a_link_that_moves_between_attempts_gives_the_new_script_and_the_new_modules(tmp_path):
+    script = """
+import os, sys, torch, version
+print("attempt", os.environ["TORCHELASTIC_RESTART_COUNT"], "script {0} module", version.NUMBER)
+if {0} == 1:
+    os.remove({1!r})
+    os.symlink("v2", {1!r})
+    sys.exit(1)
+"""
+    link = tmp_path / "current"
+    for number in (1, 2):
+        (folder := tmp_path / f"v{number}").mkdir()
+        (folder / "version.py").write_text(f"NUMBER = {number}")
+        (folder / "train.py").write_text(script.format(number, str(link)))
+    link.symlink_to("v1")
+    with launched(OURS, tmp_path, *ONE_NODE, "--max-restarts=1", link / "train.py") as job:
+        assert job.wait() == 0, job.output
+    assert re.findall(r"attempt \d script.*", job.output) == [
+        "attempt 0 script 1 module 1",
+        "attempt 1 script 2 module 2",
+    ]

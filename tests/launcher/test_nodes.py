@@ -44,7 +44,7 @@ def test_the_ranks_meet_again_after_each_kill_and_when_a_node_joins(tmp_path):
         attempts.append([nodes[0].record(f"4-{rank}") for rank in range(3)])
         (tmp_path / "finish").touch()
         assert [node.wait() for node in nodes] == [0] * len(nodes), [node.output for node in nodes]
-    assert all(rank["forked"] for ranks in attempts for rank in ranks)
+    assert [sum(rank["forked"] for rank in ranks) for ranks in attempts] == [0, 2, 2, 2, 2]
 
 
 def test_a_frozen_rank_is_killed_on_a_node_that_has_no_other(tmp_path):

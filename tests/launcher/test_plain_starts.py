@@ -1,7 +1,9 @@
 """Where a fork would be unsafe or would show, ranks start as under torchrun, and the launcher says why."""
 
+import os
 import subprocess
 import sys
+from contextlib import closing
 
 import pytest
 
@@ -9,18 +11,37 @@ from distckpt.launcher.forking import ForkServer
 from tests.launcher.jobs import ONE_NODE, OURS, SCRIPTS, launched
 
 
-@pytest.mark.slow
-@pytest.mark.parametrize(
-    ("reader", "variable", "restarts", "imports"),
-    [("torch", "PYTORCH_JIT", 1, 2), ("compiler", "TORCHDYNAMO_VERBOSE", 0, 2)],
-)
-def test_a_variable_that_is_set_before_the_import_takes_effect(tmp_path, reader, variable, restarts, imports):
-    with launched(OURS, tmp_path, *ONE_NODE, f"--max-restarts={restarts}", "variables.py", reader) as job:
+def attempts_with_variables(folder, kind, restarts):
+    with launched(OURS, folder, *ONE_NODE, f"--max-restarts={restarts}", "variables.py", kind) as job:
         assert job.wait() == 0, job.output
-    assert all(job.record(f"attempt-{attempt}") for attempt in range(restarts + 1))
-    assert job.output.count(f"plain way, so restarts take longer: the script sets {variable}") == 1
-    assert job.output.count("first lines") == restarts + 2  # only the first attempt starts twice
-    assert job.output.count("torch is imported") == imports
+    attempts = [job.record(f"attempt-{attempt}") for attempt in range(restarts + 1)]
+    assert all(attempt["held"] == [True] * 3 for attempt in attempts)
+    return [(attempt["forked"], attempt["threads"]) for attempt in attempts], job.output
+
+
+@pytest.mark.slow
+def test_variables_that_are_set_before_an_import_hold_in_a_fork_and_no_line_runs_twice(tmp_path):
+    attempts, output = attempts_with_variables(tmp_path, "constant", 1)
+    assert attempts == [(False, 1), (True, 1)]
+    assert output.count("first lines") == 2 and "plain way" not in output
+
+
+@pytest.mark.slow
+def test_a_variable_that_differs_in_a_later_attempt_holds_too(tmp_path):
+    attempts, output = attempts_with_variables(tmp_path, "varying", 1)
+    assert attempts == [(False, 1), (False, 2)]
+    assert "plain way" in output and "has set OMP_NUM_THREADS" in output
+
+
+def test_ranks_that_set_different_variables_are_not_forked(caplog):
+    command = [sys.executable, "-u", str(SCRIPTS / "endings.py")]
+    server = ForkServer(command)
+    server.prepare()
+    for threads in "12":
+        server.on_import("torch", {"OMP_NUM_THREADS": threads, "TQDM_DISABLE": "1"})
+    server.prepare()
+    assert server.start_rank(command, {}, None, None) is None
+    assert "has set OMP_NUM_THREADS in" in caplog.text
 
 
 @pytest.mark.slow
@@ -31,8 +52,28 @@ def test_a_thread_in_the_server_rules_out_forking(tmp_path, monkeypatch, caplog)
     command = [sys.executable, "-u", str(SCRIPTS / "endings.py")]
     server = ForkServer(command)
     server.prepare()
+    server.on_import("torch", {})
+    server.prepare()
     assert server.start_rank(command, {}, None, None) is None
     assert "has started a thread" in caplog.text
+
+
+@pytest.mark.slow
+def test_later_imports_get_their_variables_and_one_that_rules_out_a_fork_is_left_to_the_ranks(tmp_path):
+    (tmp_path / "threaded.py").write_text("import threading; threading.Thread(target=threading.Event().wait).start()")
+    (tmp_path / "reader.py").write_text("import os; STATUS = int(os.environ.get('STATUS', 10))")
+    (tmp_path / "train.py").write_text("import reader; exit(reader.STATUS)")
+    command = [sys.executable, "-u", str(tmp_path / "train.py")]
+    with closing(ForkServer(command)) as server:
+        server.prepare()
+        server.on_import("reader", {"STATUS": "11"})
+        server.on_import("threaded", {})
+        server.on_import("torch", {})
+        statuses = []
+        for _ in range(2):
+            server.prepare()
+            statuses.append(server.start_rank(command, dict(os.environ), None, None).wait())
+    assert statuses == [10, 11]
 
 
 @pytest.mark.parametrize(

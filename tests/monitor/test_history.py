@@ -5,7 +5,7 @@ from dataclasses import replace
 import pytest
 
 from distckpt.monitor.attempts import Attempt, Costs, Point, Process
-from distckpt.monitor.history import History
+from distckpt.monitor.history import AttemptHistory
 from distckpt.monitor.report import summarize
 
 ELSEWHERE = Process("another machine", 1, 0.0)
@@ -24,7 +24,7 @@ def attempt(number, began, first, last, ending=None, *, source="directory", warm
 
 
 def report(*attempts, now=1e9):
-    return summarize(History.of(attempts, [], now))
+    return summarize(AttemptHistory.of(attempts, [], now))
 
 
 def test_a_crash_costs_the_steps_redone_and_the_time_until_training_goes_on():

@@ -3,6 +3,8 @@
 import os
 import shutil
 import threading
+from contextlib import suppress
+from datetime import timedelta
 from itertools import pairwise
 from unittest import mock
 
@@ -11,7 +13,7 @@ import pytest
 from distckpt import CheckpointError, list_checkpoints
 from distckpt.monitor import attempts, monitor, recorder
 from distckpt.monitor.attempts import Point
-from distckpt.monitor.history import History
+from distckpt.monitor.history import AttemptHistory
 from distckpt.storage.local import LocalStorage
 from tests.monitor.jobs import RECORDS, advance, attempts_in, train, wait_for_record
 from tests.support.faults import Job, flip, resumed, saved, step_path, steps_in
@@ -38,6 +40,7 @@ def test_it_follows_the_steps_from_another_thread(tmp_path):
         advance(job, job.resume(), 6)
         assert not job.should_save(7)
         wait_for_record(tmp_path, 7)
+        job.maybe_save(7)
     assert threads and threading.current_thread() not in threads
     assert [(each.last.step, each.ending) for each in attempts_in(tmp_path)] == [(7, "closed")]
 
@@ -52,7 +55,7 @@ def test_a_program_that_only_reads_leaves_no_trace(tmp_path):
             job.peek("progress")
             job.load(run)
             job.wait()
-    with Job(step_path(run, 1), every=1000) as job:  # even one that trains, where it could never save
+    with Job(step_path(run, 1), every=1000) as job, pytest.raises(CheckpointError, match="is a step folder"):
         advance(job, job.resume(), 3)
     assert everything_in(tmp_path) == before
 
@@ -66,9 +69,9 @@ def test_a_job_that_is_refused_leaves_no_trace(tmp_path):
     assert everything_in(tmp_path / "theirs") == before
 
 
-def test_a_deleted_run_folder_stays_deleted(tmp_path):
+def test_a_deleted_run_folder_stays_deleted_until_a_save(tmp_path):
     run = tmp_path / "run"
-    with Job(run, every=1000) as job:
+    with Job(run, every=timedelta.max) as job:
         advance(job, job.resume(), 1)
         wait_for_record(run, 1)
         shutil.rmtree(run)
@@ -80,7 +83,7 @@ def test_a_mirror_has_it_too(tmp_path):
     train(tmp_path / "old node", 12, mirror=tmp_path / "mirror")
     train(tmp_path / "new node", 15, mirror=tmp_path / "mirror")
     found = [(each.source, each.start.step, each.last.step) for each in attempts_in(tmp_path / "mirror")]
-    assert found == [("start", 0, 12), ("mirror", 10, 15)]
+    assert found == [("start", 0, 12), ("mirror", 12, 15)]
 
 
 @pytest.mark.parametrize("harm", ["deleted", "damaged", "a file", "a link"])
@@ -123,9 +126,11 @@ def test_old_attempts_give_way_to_their_sums(tmp_path, monkeypatch):
     monkeypatch.setattr(recorder, "MAX_FILES", 4)
     monkeypatch.setattr(recorder, "FILES_AFTER_FOLDING", 2)
     for number in range(1, 12):
-        train(tmp_path, 10 * number + 3)
+        with suppress(KeyError), Job(tmp_path, every=10) as job:
+            advance(job, job.resume(), 10 * number + 3)
+            raise KeyError
         assert len(os.listdir(tmp_path / RECORDS)) <= 4
-        totals = History.of(attempts_in(tmp_path), [], 0).totals()
+        totals = AttemptHistory.of(attempts_in(tmp_path), [], 0).totals()
         assert (totals.restarts, totals.steps_redone, totals.costs.saves) == (number - 1, 3 * (number - 1), number)
     assert len(list_checkpoints(tmp_path)) == 11
 
@@ -152,4 +157,4 @@ def test_loading_other_weights_is_no_restart(tmp_path):
             job.load(tmp_path / "base")
             advance(job, last - 1, last)
     found = [(each.source, each.start.step, each.last.step) for each in attempts_in(tmp_path / "run")]
-    assert found == [("other", 0, 12), ("directory", 10, 25)]
+    assert found == [("other", 0, 12), ("directory", 12, 25)]

@@ -13,7 +13,7 @@ import pytest
 import safetensors.torch
 import torch
 
-from distckpt import CheckpointError, CheckpointManager
+from distckpt import CheckpointError, CheckpointManager, Trainable, cli
 from distckpt.publish import export, publish
 from tests.support.ranks import run_ranks
 
@@ -93,9 +93,59 @@ def test_dtype_converts_only_ordinary_floats(source, state, tmp_path):
 
 def test_what_an_export_loses_is_reported(tmp_path, caplog):
     torch.save({"a.weight": torch.tensor([1e9, 1.0, torch.inf]), "a._extra_state": {"k": 1}}, tmp_path / "in.pth")
-    export(tmp_path / "in.pth", tmp_path / "out", dtype=torch.float16)
-    assert "a.weight: 1 value(s) are too large" in caplog.text
+    with pytest.raises(CheckpointError, match=r"a.weight: 1 value\(s\) are too large .* bfloat16"):
+        export(tmp_path / "in.pth", tmp_path / "out", dtype=torch.float16)
+    assert [path.name for path in tmp_path.iterdir()] == ["in.pth"]
+    export(tmp_path / "in.pth", tmp_path / "out", dtype=torch.bfloat16)
     assert "left out: a._extra_state" in caplog.text
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
+def test_a_mask_and_an_infinity_are_no_overflow(tmp_path, dtype):
+    torch.save({"mask": torch.tensor([torch.finfo(torch.float32).min, 0.0, torch.inf])}, tmp_path / "in.pth")
+    export(tmp_path / "in.pth", tmp_path / "out", dtype=dtype)
+    assert load_folder(tmp_path / "out")["mask"].tolist() == [torch.finfo(dtype).min, 0.0, torch.inf]
+
+
+def test_what_trainable_left_out_is_not_released_as_a_whole_model(tmp_path):
+    model = torch.nn.Sequential(torch.nn.Linear(2, 2).requires_grad_(False), torch.nn.Linear(2, 2))
+    with CheckpointManager(run := tmp_path / "run", {"model": Trainable(model)}) as manager:
+        manager.save(1)
+    for release, name in [(export, "out"), (export, "out.pth"), (publish, "out")]:
+        with pytest.raises(CheckpointError, match="left 2 of the model's 4 tensors out"):
+            release(run, tmp_path / name)
+    assert list(tmp_path.iterdir()) == [run]
+    export(run, tmp_path / "head", entry="model.1")
+    assert_same(load_folder(tmp_path / "head"), model[1].state_dict())
+    export(run, tmp_path / "part", trained_only=True)
+    assert sorted(load_folder(tmp_path / "part")) == ["1.bias", "1.weight"]
+
+
+def test_an_earlier_exports_config_goes_and_the_users_own_stays(source, tmp_path):
+    export(source, out := tmp_path / "out", config={"n": 1})
+    export(source, out / "another", config={"n": 2})
+    export(source, out)
+    assert sorted(path.name for path in out.iterdir()) == ["another", "model.safetensors"]
+    assert sorted(path.name for path in (out / "another").iterdir()) == ["config.json", "model.safetensors"]
+
+    export(source, out, config={"n": 1})
+    (out / "config.json").write_text('{"n": 3}')
+    for config in (None, out / "config.json", None):
+        export(source, out, config=config)
+        assert json.loads((out / "config.json").read_text()) == {"n": 3}
+
+    (out / "adapter_config.json").write_text("{}")
+    with pytest.raises(CheckpointError, match=r"adapter_config\.json is in the way"):
+        export(source, out)
+
+
+def test_a_config_beside_an_export_without_a_listing_is_not_removed(source, tmp_path):
+    (out := tmp_path / "out").mkdir()
+    mark = {"format": "pt", "exporter": "distckpt"}  # all that the first releases wrote
+    safetensors.torch.save_file({"weight": torch.ones(1)}, out / "model.safetensors", mark)
+    (out / "config.json").write_text(config := '{"transformers_version": "5.0"}')
+    export(source, out)
+    assert (out / "config.json").read_text() == config
 
 
 def test_tied_weights_are_stored_once_unless_the_config_unties_them(tmp_path):
@@ -298,3 +348,19 @@ def test_pipeline_chunks_are_exported_as_one_model(tmp_path):
     for entry, numbers in (None, range(4)), ("ema", range(4)), ("model.1", [2, 3]):
         export(tmp_path / "run", tmp_path / "out", entry=entry)
         assert_same(load_folder(tmp_path / "out"), {f"{n}.w": torch.full((2,), float(n)) for n in numbers})
+
+
+def save_experts(rank, folder):
+    expert = torch.nn.Linear(2, 2, bias=False)
+    torch.nn.init.constant_(expert.weight, rank)
+    with CheckpointManager(folder, {"model": expert}) as manager:
+        manager.save(1)
+
+
+def test_of_weights_that_differ_between_ranks_one_ranks_are_chosen(tmp_path):
+    run_ranks(2, save_experts, tmp_path / "run")
+    with pytest.raises(CheckpointError, match="rank"):
+        export(tmp_path / "run", tmp_path / "out")
+    assert not (tmp_path / "out").exists()
+    assert cli.run(["export", str(tmp_path / "run"), str(tmp_path / "out"), "--rank", "1"]) == 0
+    assert load_folder(tmp_path / "out")["weight"].tolist() == [[1, 1], [1, 1]]

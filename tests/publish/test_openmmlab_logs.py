@@ -2,7 +2,7 @@ import json
 
 import pytest
 
-from distckpt.publish.openmmlab import History, read_history
+from distckpt.publish.openmmlab import LogHistory, read_history
 
 
 def train(epoch, memory=100, iter=50):
@@ -28,7 +28,7 @@ LOG = text(
     train(2, 3901),
     val(2, mAP=0.37),
 )
-EXPECTED = History({1: {"mAP": 0.21}, 2: {"mAP": 0.37}}, 3901)
+EXPECTED = LogHistory({1: {"mAP": 0.21}, 2: {"mAP": 0.37}}, 3901)
 
 
 @pytest.mark.parametrize(
@@ -68,7 +68,7 @@ def test_validation_lines_of_one_epoch_are_merged():
 def test_an_epoch_that_was_trained_again_loses_its_old_score():
     first = text(train(1, 900), val(1, mAP=0.1), train(2), val(2, mAP=0.8), train(3), val(3, mAP=0.9))
     resumed = text(train(2), val(2, mAP=0.4), train(3))
-    assert read(first, resumed) == History({1: {"mAP": 0.1}, 2: {"mAP": 0.4}}, 900)
+    assert read(first, resumed) == LogHistory({1: {"mAP": 0.1}, 2: {"mAP": 0.4}}, 900)
 
 
 def test_mmcv_by_iteration_scores_the_last_trained_iteration():
@@ -81,4 +81,4 @@ def test_mmengine_scalars():
         {"lr": 0.02, "loss": 1.25, "epoch": 1, "iter": 50, "memory": 3800, "step": 50},
         {"coco/bbox_mAP": 0.21, "data_time": 0.01, "time": 0.1, "step": 1},
     )
-    assert read(log) == History({1: {"coco/bbox_mAP": 0.21}}, 3800)
+    assert read(log) == LogHistory({1: {"coco/bbox_mAP": 0.21}}, 3800)

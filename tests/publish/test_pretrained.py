@@ -7,7 +7,7 @@ import zipfile
 import pytest
 import torch
 
-from distckpt import CheckpointError, CheckpointManager, CorruptCheckpointError, Trainable
+from distckpt import CheckpointError, CheckpointManager, CorruptCheckpointError, Trainable, open_checkpoint
 from distckpt.publish import export, keep_tokenizer
 from tests.publish.test_export import assert_same, contents, load_folder
 from tests.support.ranks import run_ranks
@@ -71,7 +71,7 @@ def test_a_model_exports_as_save_pretrained_writes_it(tmp_path, name):
 
 
 @pytest.mark.slow
-def test_each_step_has_its_own_config_and_one_that_is_there_stays(tmp_path, caplog):
+def test_each_step_has_its_own_config_and_the_users_stays_if_it_is_of_that_model(tmp_path):
     model, run, out = build(), tmp_path / "run", tmp_path / "out"
     ema = torch.optim.swa_utils.AveragedModel(model)
     with CheckpointManager(run, {"model": model, "ema": ema}) as manager:
@@ -83,9 +83,18 @@ def test_each_step_has_its_own_config_and_one_that_is_there_stays(tmp_path, capl
     loaded = type(model).from_pretrained(out)
     assert (loaded.config.vocab_size, loaded.generation_config.max_length, loaded.dtype) == (40, 77, torch.bfloat16)
 
-    before = (out / "config.json").read_bytes()
     export(run, out, step=1)
-    assert (out / "config.json").read_bytes() == before and "config.json stays" in caplog.text
+    loaded = type(model).from_pretrained(out)
+    assert (loaded.config.vocab_size, loaded.dtype) == (32, torch.float32)
+    assert loaded.generation_config.max_length != 77
+
+    model.config.save_pretrained(out)
+    before = contents(out)
+    with pytest.raises(CheckpointError, match="differs from the model's config in vocab_size"):
+        export(run, out, step=1)
+    assert contents(out) == before
+    export(run, out)
+    assert_same(type(model).from_pretrained(out).state_dict(), model.state_dict())
     export(run, out, step=1, config=ema.module.config)
     assert settings(out / "config.json")["vocab_size"] == 32
 
@@ -94,11 +103,13 @@ def test_each_step_has_its_own_config_and_one_that_is_there_stays(tmp_path, capl
 
 
 @pytest.mark.slow
-def test_a_config_that_is_not_json_costs_no_checkpoint(tmp_path, caplog):
+def test_a_config_that_is_not_json_costs_no_checkpoint(tmp_path):
     model = build()
     model.config.hook = object()
-    assert export(save(tmp_path / "run", model), tmp_path / "out") == [tmp_path / "out/model.safetensors"]
-    assert "pass a config" in caplog.text
+    with pytest.raises(CheckpointError, match="pass a config"):
+        export(save(tmp_path / "run", model), tmp_path / "out")
+    export(tmp_path / "run", tmp_path / "out", config=build().config)
+    assert_same(type(model).from_pretrained(tmp_path / "out").state_dict(), model.state_dict())
 
 
 ADAPTERS = {
@@ -142,6 +153,97 @@ def test_a_peft_model_exports_as_its_adapter(tmp_path, case):
     assert_as_saved(tmp_path / "out", tmp_path / "expected")
     export(save(tmp_path / "trainable", Trainable(model)), tmp_path / "out")
     assert torch.equal(peft.PeftModel.from_pretrained(base(), tmp_path / "out")(TOKENS).logits, model(TOKENS).logits)
+
+
+NEW_TOKENS = {
+    "frozen": {},
+    "indices": {"trainable_token_indices": [33, 34]},
+    "copies": {"modules_to_save": ["embed_tokens", "lm_head"]},
+    "head": {"modules_to_save": ["lm_head"]},
+    "targeted": {"target_modules": ["q_proj", "embed_tokens"]},
+}
+
+
+@pytest.mark.slow
+@pytest.mark.filterwarnings("ignore:::peft")
+@pytest.mark.parametrize("tied", [False, True])
+@pytest.mark.parametrize("case", [*NEW_TOKENS, "prompt"])
+def test_an_adapter_over_new_tokens_resumes_and_exports_with_their_rows(tmp_path, caplog, case, tied):
+    import peft
+    from transformers import LlamaConfig, LlamaForCausalLM
+
+    LlamaForCausalLM(LlamaConfig(**SMALL, tie_word_embeddings=tied)).save_pretrained(tmp_path / "base")
+    tokens = torch.arange(30, 38)[None]
+
+    def base(seed):
+        torch.manual_seed(seed)
+        model = LlamaForCausalLM.from_pretrained(tmp_path / "base")
+        model.resize_token_embeddings(40, mean_resizing=False)
+        return model
+
+    def start(seed):
+        config = peft.PromptTuningConfig(num_virtual_tokens=3, task_type="CAUSAL_LM")
+        if case in NEW_TOKENS:
+            config = peft.LoraConfig(**{"target_modules": ["q_proj"], "init_lora_weights": False} | NEW_TOKENS[case])
+        model = peft.get_peft_model(base(seed), config).eval()
+        return model, CheckpointManager(tmp_path / "run", {"model": Trainable(model)})
+
+    model, manager = start(1)
+    with manager:
+        manager.resume()
+        model(tokens).logits.square().sum().backward()
+        torch.optim.SGD(model.parameters(), lr=1).step()
+        manager.save(1)
+    resumed, manager = start(2)
+    with manager:
+        assert manager.resume() == 1
+    assert torch.equal(resumed(tokens).logits, model(tokens).logits)
+    assert not any("mlp" in name for name in open_checkpoint(tmp_path / "run").lazy("model"))
+
+    export(tmp_path / "run", tmp_path / "out")
+    assert torch.equal(peft.PeftModel.from_pretrained(base(3), tmp_path / "out")(tokens).logits, model(tokens).logits)
+    assert [record.message for record in caplog.records if record.name == "distckpt"] == []
+
+
+@pytest.mark.slow
+@pytest.mark.filterwarnings("ignore:::peft")
+@pytest.mark.parametrize("wrap", [Trainable, lambda model: model], ids=["trainable", "whole"])
+def test_an_adapter_comes_with_what_else_has_trained(tmp_path, wrap):
+    import peft
+
+    def base():
+        torch.manual_seed(0)
+        return torch.nn.Sequential(torch.nn.Linear(4, 4), torch.nn.BatchNorm1d(4), torch.nn.Linear(4, 4))
+
+    model, inputs = peft.get_peft_model(base(), peft.LoraConfig(target_modules=["0"])), torch.randn(5, 4)
+    with CheckpointManager(tmp_path / "run", {"model": wrap(model)}) as manager:
+        manager.save(1)
+        model.base_model.model[2].requires_grad_(True)
+        model(inputs).square().sum().backward()
+        torch.optim.SGD(model.parameters(), lr=0.1).step()
+        manager.save(2)
+        if wrap is Trainable:
+            model.base_model.model[2].bias.requires_grad_(False)
+            manager.save(3)
+    export(tmp_path / "run", tmp_path / "out")
+    assert torch.equal(peft.PeftModel.from_pretrained(base(), tmp_path / "out").eval()(inputs), model.eval()(inputs))
+
+
+@pytest.mark.slow
+@pytest.mark.filterwarnings("ignore:::peft")
+def test_an_adapter_and_a_whole_model_never_share_a_folder(tmp_path):
+    import peft
+
+    model, out = adapted(build(), "head"), tmp_path / "out"
+    model.add_adapter("second", peft.LoraConfig(target_modules=["k_proj"]))
+    export(save(tmp_path / "lora", model), out)
+    files = export(save(tmp_path / "whole", build()), out)
+    assert set(out.iterdir()) == set(files)
+    assert_same(type(build()).from_pretrained(out).state_dict(), build().state_dict())
+    before = contents(out)
+    with pytest.raises(CheckpointError, match="holds a whole model"):
+        export(tmp_path / "lora", out)
+    assert contents(out) == before
 
 
 @pytest.mark.slow

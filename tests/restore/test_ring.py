@@ -41,13 +41,13 @@ def test_each_block_is_read_once_by_a_holder_and_the_shares_are_equal(seed):
     gathers = list(ring.gathers())
 
     wanted = [(shard, block) for shard, spans in needs.items() for span in spans for block in range(*span)]
-    assert Counter(blocks(part for slots in gathers for slot in slots for part in slot)) == Counter(wanted)
-    assert all(len(blocks(slot)) <= ring.slot_blocks for slots in gathers for slot in slots)
-    assert (len(gathers) - 1) * ring.slot_blocks * world < count_blocks(needs)
+    assert Counter(blocks(part for portions in gathers for portion in portions for part in portion)) == Counter(wanted)
+    assert all(len(blocks(portion)) <= ring.portion_blocks for portions in gathers for portion in portions)
+    assert (len(gathers) - 1) * ring.portion_blocks * world < count_blocks(needs)
     for rank in range(world):
         fetches = ring.fetches(rank)
-        for number, slots in enumerate(gathers):
-            assert set(blocks(slots[rank])) <= set(blocks(each for due, each in fetches if due <= number))
+        for number, portions in enumerate(gathers):
+            assert set(blocks(portions[rank])) <= set(blocks(each for due, each in fetches if due <= number))
         for fetch in fetches:
             assert has(holders[fetch[1].shard], fetch[1].reader)
             assert fetch in ring.fetches(fetch[1].reader)
@@ -276,7 +276,7 @@ def on_gpus(rank, root):
             carriers.clear()
             with mock.patch.object(dist, "get_backend_config", return_value=backends):
                 assert manager.resume() == 1
-            assert carriers == 2 * wanted  # a share of 5 MB fills more than one slot
+            assert carriers == 2 * wanted  # a share of 5 MB fills more than one portion
             assert torch.equal(state["weights"].cpu(), expected)
 
 

@@ -22,7 +22,7 @@ def test_newest_means_last_committed_and_a_rollback_abandons():
     rolled_back = commit(4, step=15, parent="00000001", abandoned=((2, 3),))
     catalog = Catalog([disk(commit(1), commit(2), commit(3), rolled_back)])
     assert steps(catalog.commits) == [10, 20, 30, 15]
-    assert (steps(catalog.line()), catalog.diverged()) == ([15, 10], [])
+    assert (steps(catalog.line()), catalog.rivals()) == ([15, 10], [])
 
 
 def test_shards_count_wherever_they_lie_but_only_under_their_own_id():
@@ -41,7 +41,7 @@ def test_a_step_that_was_saved_again_is_listed_once():
 def test_of_rival_lines_the_higher_sequence_wins():
     rival = commit(2, step=25, id="0000000f")
     catalog = Catalog([disk(commit(1), rival), disk(commit(1), commit(2), commit(3))])
-    assert (steps(catalog.line()), catalog.diverged()) == ([30, 20, 10], [rival])
+    assert (steps(catalog.line()), catalog.rivals()) == ([30, 20, 10], [rival])
 
 
 def test_two_runs_need_a_step():

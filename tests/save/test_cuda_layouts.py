@@ -134,10 +134,10 @@ def test_weights_are_loaded_onto_a_device(tmp_path):
     run_on_cuda(2, exchange_weights, tmp_path)
 
 
-def count_for_a_frozen_base(rank, folder):
+def count_for_a_frozen_base(rank, folder, layers):
     def state():
         torch.manual_seed(0)
-        model = nn.Sequential(*(nn.Linear(100, 100, bias=False) for _ in range(21))).cuda()
+        model = nn.Sequential(*(nn.Linear(100, 100, bias=False) for _ in range(1 + layers))).cuda()
         model[1:].requires_grad_(False)
         return {"model": Trainable(model)}
 
@@ -152,11 +152,13 @@ def count_for_a_frozen_base(rank, folder):
 
 
 @needs_stand_in
-def test_a_frozen_base_is_read_once_with_one_wait(tmp_path):
-    [(first, second)] = run_on_cuda(1, count_for_a_frozen_base, tmp_path)
-    assert list(open_checkpoint(tmp_path).read("model")) == ["0.weight"]
-    assert first.kernels <= 3 * 20
-    assert (first.synchronizations - second.synchronizations, second.kernels) == (1, 1)
+def test_a_frozen_base_is_summed_once_with_one_wait_and_then_only_hashed(tmp_path):
+    [(first, second)] = run_on_cuda(1, count_for_a_frozen_base, tmp_path / "base", 20)
+    [(first_without, second_without)] = run_on_cuda(1, count_for_a_frozen_base, tmp_path / "none", 0)
+    assert list(open_checkpoint(tmp_path / "base").read("model")) == ["0.weight"]
+    assert first.kernels - first_without.kernels <= 4 * 20
+    assert first.synchronizations - first_without.synchronizations == 2  # for the hashes and for the sums
+    assert (second.synchronizations - second_without.synchronizations, second.kernels) == (1, 1)
 
 
 def count_a_resume(rank, folder):

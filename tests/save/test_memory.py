@@ -10,7 +10,8 @@ import pytest
 import torch
 
 from distckpt import CheckpointError, CheckpointManager, list_checkpoints, open_checkpoint
-from distckpt.save import memory, stage
+from distckpt.save import memory
+from distckpt.save.copies import ShardCopy
 from tests.support.ranks import run_ranks
 from tests.support.training import assert_same
 
@@ -34,14 +35,14 @@ def save_with_little_memory(rank, folder):
             manager.save(step)
             for tensor in state["weights"].values():
                 tensor += 1
-        return manager._checkpointer._stager.buffer.nbytes, warnings
+        return manager._checkpointer.stager.buffer.nbytes, warnings
 
 
 def test_a_share_that_does_not_fit_is_streamed_with_one_warning(tmp_path):
     (held, warnings), (_, others) = run_ranks(2, save_with_little_memory, tmp_path)
     assert held < 2.1 * MB
     assert len(warnings + others) == 1
-    assert "16 MB are available" in warnings[0]
+    assert "16.8 MB are available" in warnings[0]
     expected = big_state()["weights"]
     for step in (1, 2):
         for disk in "01":  # the copies were streamed too
@@ -59,7 +60,7 @@ def test_a_failure_in_mid_save_leaves_nobody_waiting(tmp_path, monkeypatch, avai
     with CheckpointManager(tmp_path, big_state()) as manager:
         manager.save(1, blocking=True)
         with monkeypatch.context() as patch, pytest.raises(CheckpointError, match="out of luck"):
-            patch.setattr(*((stage, "_copy") if culprit == "copy" else (os, "pwrite")), fail)
+            patch.setattr(*((ShardCopy, "run") if culprit == "copy" else (os, "pwrite")), fail)
             manager.save(2, blocking=True)
         manager.save(3)
     assert [info.step for info in list_checkpoints(tmp_path)] == [1, 3]
@@ -69,7 +70,7 @@ def test_the_buffer_is_ready_before_the_first_save_and_is_used_again(tmp_path):
     model = torch.nn.Linear(1000, 1000, bias=False)
     optimizer = torch.optim.AdamW(model.parameters())
     with CheckpointManager(tmp_path, {"model": model, "optimizer": optimizer}) as manager:
-        buffer = manager._checkpointer._stager.buffer
+        buffer = manager._checkpointer.stager.buffer
         manager.resume()
         assert buffer.nbytes == 0
         model(torch.ones(1000)).sum().backward()
@@ -105,7 +106,7 @@ def test_the_buffer_grows_with_each_optimizer_that_takes_its_first_step(tmp_path
         for model, optimizer, nbytes in zip(models, optimizers, (16e6, 24e6), strict=True):
             model(torch.ones(1000)).sum().backward()
             optimizer.step()
-            wait_until(lambda nbytes=nbytes: manager._checkpointer._stager.buffer.nbytes > nbytes)
+            wait_until(lambda nbytes=nbytes: manager._checkpointer.stager.buffer.nbytes > nbytes)
 
 
 def wait_until(condition):
@@ -118,7 +119,7 @@ def wait_until(condition):
 def test_closing_frees_the_buffer_but_never_empties_it_under_a_reader(tmp_path):
     with CheckpointManager(tmp_path, big_state()) as manager:
         manager.save(1, blocking=True)
-        view = manager._checkpointer._stager.buffer.slabs[0].memory[:MB]  # as a writer has that Ctrl-C left behind
+        view = manager._checkpointer.stager.buffer.slabs[0].memory[:MB]  # as a writer has that Ctrl-C left behind
         staged, pages = bytes(view), weakref.ref(view.obj)
     assert any(staged) and view == staged
     del view

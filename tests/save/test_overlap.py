@@ -1,8 +1,10 @@
 """overlap=True copies behind the next forward and backward pass, and still saves the state as it was."""
 
 import ctypes
+import itertools
 import threading
 import time
+from contextlib import contextmanager
 
 import pytest
 import torch
@@ -11,6 +13,8 @@ from torch.distributed.optim import ZeroRedundancyOptimizer
 from torch.nn.parallel import DistributedDataParallel
 
 from distckpt import CheckpointError, CheckpointManager, list_checkpoints, open_checkpoint
+from distckpt.save import cuda, memory, shards
+from distckpt.save.stage import Stager
 from tests.support.overlap import slow_background_copy
 from tests.support.ranks import run_ranks
 from tests.support.training import assert_same, contents, tiny_model, tiny_state, train_step
@@ -127,6 +131,67 @@ def test_a_step_that_a_cuda_graph_may_replay_is_not_relied_on(tmp_path):
         manager.save(1)
         state["model"][0].weight.data.zero_()  # as a replay does: with no hook, and unseen by autograd
     assert_same(open_checkpoint(tmp_path).read("model"), expected["model"])
+
+
+def test_a_capturable_optimizer_overlaps_until_its_step_is_captured(tmp_path, monkeypatch, caplog):
+    state, go = tiny_state(), threading.Event()
+    group = state["optimizer"].param_groups[0]
+    with CheckpointManager(tmp_path, state, overlap=True) as manager:
+        train_step(state)
+        group["capturable"] = True  # as torch.compile does
+        with slow_background_copy(go.wait):
+            manager.save(1)
+            assert not manager._checkpointer.stager._copier.last.done()
+            go.set()
+            manager.wait()
+        group["capturable"] = False
+        with monkeypatch.context() as patch:
+            patch.setattr(cuda, "is_capturing", lambda: True)
+            train_step(state)
+        expected = contents(state)
+        with slow_background_copy(lambda: time.sleep(0.2)):
+            manager.save(2)
+            state["model"][0].weight.data.zero_()
+            manager.wait()
+    assert_same(open_checkpoint(tmp_path).read("model"), expected["model"])
+    assert caplog.text.count("overlap=True has no effect") == 1
+
+
+@pytest.mark.parametrize(("figure", "options"), [("stall", {"every": 1}), ("snapshot", {"snapshot_every": 1})])
+def test_the_wait_inside_the_next_step_is_counted(tmp_path, monkeypatch, figure, options):
+    """The copy is held up until the step waits for it, so this holds however slow the machine is."""
+    state, step_waits, counted_wait = tiny_state(), threading.Event(), Stager.counted_wait
+
+    @contextmanager
+    def announced_wait(stager):
+        with counted_wait(stager):
+            step_waits.set()
+            yield
+
+    monkeypatch.setattr(Stager, "counted_wait", announced_wait)
+    slow = slow_background_copy(lambda: step_waits.wait(60) and time.sleep(0.1))
+    with slow, CheckpointManager(tmp_path, state, overlap=True, **options) as manager:
+        train_step(state)
+        manager.maybe_save(1)
+        before = manager.stats()
+        train_step(state)
+        for name in (f"{figure}_seconds", f"total_{figure}_seconds"):
+            assert manager.stats()[name] >= before[name] + 0.1
+
+
+def test_a_shard_is_hashed_while_later_ones_are_copied(tmp_path, monkeypatch):
+    model = torch.nn.ParameterList(torch.ones(1 << 10) for _ in range(4))
+    state = {"model": model, "optimizer": torch.optim.SGD(model.parameters())}
+    hashed, copies, fill_header = threading.Event(), itertools.count(1), shards.fill_header
+    monkeypatch.setattr(memory, "SHARD_BYTES", 4 << 10)
+    monkeypatch.setattr(shards, "fill_header", lambda *arguments: hashed.set() or fill_header(*arguments))
+
+    def hold_the_third():
+        assert next(copies) != 3 or hashed.wait(60)
+
+    with slow_background_copy(hold_the_third), CheckpointManager(tmp_path, state, overlap=True) as manager:
+        manager.save(1, blocking=True)
+    assert next(copies) > 4
 
 
 def step_compiled(rank, folder):

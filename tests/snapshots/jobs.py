@@ -19,8 +19,8 @@ from torch.nn.parallel import DistributedDataParallel
 
 from distckpt import CheckpointManager
 from distckpt.checkpointer import process
-from distckpt.launcher import keeping
-from distckpt.launcher.keeping import ProcessId
+from distckpt.processes import ProcessId
+from distckpt.snapshots.keeper import client
 from tests.launcher.jobs import running
 from tests.support.faults import Job, die, weights_of
 from tests.support.ranks import try_ranks
@@ -172,7 +172,7 @@ class Launcher:
     def __init__(self):
         self._process = subprocess.Popen(["sleep", "600"])
         self.pid = self._process.pid
-        self.name = keeping.keeper_name(ProcessId.of(self.pid))
+        self.name = client.keeper_name(ProcessId.of(self.pid))
 
     def keeper(self):
         return next(iter(keepers_of(self.pid)), None)
@@ -194,14 +194,18 @@ class Launcher:
 def keepers_of(owner):
     """A keeper's last argument is the pid of the process whose life it shares."""
     commands = ((each, each.info["cmdline"] or [""]) for each in psutil.process_iter(["cmdline"]))
-    return [each for each, command in commands if command[-1] == str(owner) and "launcher.keeper" in "".join(command)]
+    return [each for each, command in commands if command[-1] == str(owner) and "keeper.server" in "".join(command)]
 
 
 def slot_bytes(pid):
     """The memory of each slot that a process holds."""
-    links = (path for path in Path(f"/proc/{pid}/fd").iterdir() if path.exists())
-    slots = [path.stat() for path in links if "distckpt-slot" in os.readlink(path)]
-    return list({status.st_ino: status.st_blocks * 512 for status in slots}.values())
+    slots = {}
+    for path in Path(f"/proc/{pid}/fd").iterdir():
+        with suppress(FileNotFoundError):  # another thread has closed it since the listing
+            status = path.stat()
+            if "distckpt-slot" in os.readlink(path):
+                slots[status.st_ino] = status.st_blocks * 512
+    return list(slots.values())
 
 
 def written(directory):

@@ -13,9 +13,9 @@ import pytest
 from distckpt import PeerError
 from distckpt.comm.channel import Channel
 from distckpt.format.slot import read_contents
-from distckpt.launcher import keeping
-from distckpt.run.slots import write_slots
-from distckpt.save import stage
+from distckpt.save.copies import ShardCopy
+from distckpt.snapshots.keeper import client
+from distckpt.snapshots.keeper.write import write_slots
 from distckpt.storage import open_storage
 from tests.snapshots.jobs import Stepper, crashed, die_together
 from tests.support.faults import CHANGES, assert_tidy, die, hang, intercepted, saved, steps_in
@@ -24,7 +24,7 @@ from tests.support.ranks import run_ranks, try_ranks
 OPERATIONS = [
     *((os, name) for name in (*CHANGES, "memfd_create", "posix_fallocate")),
     (socket, "send_fds"),
-    (stage, "_copy"),
+    (ShardCopy, "run"),
     (Channel, "send"),
 ]
 
@@ -94,7 +94,7 @@ def crash_in_a_save(rank, directory, launcher):
 
 def write_as_the_keeper(_, keeper, source, cases):
     """Each write is in a process of its own, from the slots that the real keeper holds."""
-    slots, _ = keeping.request(keeper, 60, "fetch", folder=open_storage(source).identity())
+    slots, _ = client.request(keeper, 60, "fetch", folder=open_storage(source).identity(), reader=[1, 0])
     contents = [read_contents(descriptor) for _, descriptor in slots]
     for point in itertools.count():
         folder = shutil.copytree(source, cases / str(point))

@@ -35,8 +35,8 @@ def test_a_crash_costs_one_step(tmp_path, launcher, oracle, loop, overlap):
 
     assert resumed_steps(record) == [0, 2, 4, 6]
     assert [digest for _, digest in results] == oracle(loop)
-    assert steps_in(run) == []
-    assert not (run / SNAPSHOTS).exists()
+    assert steps_in(run) == [8]
+    assert not list(run.glob("*snapshots*"))
     assert not running(keepers_of(launcher.pid))
 
 
@@ -55,5 +55,5 @@ def test_ranks_without_a_launcher_leave_the_snapshot_in_the_run_folder(tmp_path,
     try_ranks(2, train, tmp_path, loop, options, Crash(6))
     results = run_ranks(2, train, tmp_path, loop, options)  # at once, so it must wait for the keepers
     assert results == [(5, digest) for digest in oracle(loop)]
-    assert steps_in(tmp_path) == [3, 6]
+    assert steps_in(tmp_path) == [3, 6, 8]
     assert not (tmp_path / SNAPSHOTS).exists()

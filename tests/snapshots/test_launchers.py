@@ -2,8 +2,9 @@
 
 import pytest
 
+from distckpt import list_checkpoints
 from tests.launcher.jobs import ONE_NODE, OURS, TORCHRUN, launched, running
-from tests.snapshots.jobs import SNAPSHOTS, Loop, keepers_of, written
+from tests.snapshots.jobs import Loop, keepers_of, written
 
 
 @pytest.mark.slow
@@ -22,4 +23,5 @@ def test_restarts_and_the_next_job_each_lose_one_step(tmp_path, oracle, command,
         assert not running(keepers_of(job.process.pid))
     assert [job.record(f"began-{attempt}-0") for attempt in range(3)] == [0, 2, 5]
     assert [job.record(f"digest-{rank}") for rank in range(2)] == oracle(Loop(kind))
-    assert not (tmp_path / "run" / SNAPSHOTS).exists()
+    assert written(tmp_path / "run") == []
+    assert list_checkpoints(tmp_path / "run")[-1].step == 8  # though the script never closes

@@ -4,7 +4,7 @@ import shutil
 
 import pytest
 
-from distckpt.checkpointer.snapshots.layout import Node, choose_backers
+from distckpt.snapshots.layout import Node, choose_backers
 from tests.snapshots.jobs import Crash, Loop, records, slot_bytes, train
 from tests.support.ranks import run_ranks, try_ranks
 

@@ -4,7 +4,7 @@ from dataclasses import dataclass, replace
 
 import pytest
 
-from distckpt.checkpointer.snapshots.protocol import Progress, Retained, slots_needed
+from distckpt.snapshots.protocol import Retained, SealProgress, slots_needed
 
 CALLS = 5
 COPYING, PUBLISHED, SEALED, FAILED = range(4)
@@ -55,7 +55,7 @@ def caller(me, peer, scenario):
     if me.reported == me.decided < CALLS and me.stage_of(me.last) not in waits_at:
         sealed, ended = me.stage_of(me.last) != FAILED, me.save_has_ended or not me.retained.owed
         has_room = ended or free(me.slots, me.retained.at_most(sealed)) is not None
-        report = Progress(sealed, ended, me.transit_has_ended, has_room)
+        report = SealProgress(sealed, ended, me.transit_has_ended, has_room)
         yield replace(me, reported=me.reported + 1, reports=(*me.reports[-1:], report))
     elif me.decided < me.reported <= peer.reported:
         call = me.reported

@@ -1,13 +1,33 @@
 """Which snapshot a resume takes, and which it must not."""
 
+import faulthandler
 import json
+import os
+import resource
 import shutil
+import sys
+from contextlib import suppress
 
 import pytest
+import torch
 
-from distckpt import list_checkpoints
+from distckpt import CheckpointManager, list_checkpoints
+from distckpt.checkpointer import ending
 from distckpt.cli import run as run_command
-from tests.snapshots.jobs import SNAPSHOTS, Stepper, crash_after, crashed, die_together, written
+from tests.launcher.jobs import running
+from tests.snapshots.jobs import (
+    SNAPSHOTS,
+    Loop,
+    Stepper,
+    Training,
+    append,
+    crash_after,
+    crashed,
+    die_together,
+    join_launcher,
+    records,
+    written,
+)
 from tests.support.faults import (
     assert_tidy,
     flip,
@@ -18,7 +38,7 @@ from tests.support.faults import (
     steps_in,
     warnings_logged,
 )
-from tests.support.ranks import run_ranks
+from tests.support.ranks import run_ranks, try_ranks
 
 
 def resume(rank, directory, launcher=None, options=None):
@@ -51,12 +71,10 @@ def test_list_shows_it(left_behind, capsys):
     assert "snapshot" in line
 
 
-def test_a_manager_without_the_option_says_so_and_its_save_removes_it(left_behind):
-    with warnings_logged() as warnings:
-        assert resumed(left_behind) == 2
-    assert "snapshot of step 5" in "".join(warnings)
-    saved(left_behind, 3)
-    assert_tidy([left_behind], [2, 3])
+def test_a_manager_without_the_option_resumes_it_and_its_save_removes_it(left_behind):
+    assert resumed(left_behind) == 5
+    saved(left_behind, 6)
+    assert_tidy([left_behind], [2, 6])
 
 
 def test_it_takes_no_place_in_keep_and_goes_with_the_next_commit(left_behind):
@@ -122,7 +140,7 @@ def test_a_job_that_is_running_goes_back_to_its_checkpoint_and_lends_no_snapshot
         assert job.peek("progress") == {"mark": 2}
         assert job.get() == 2
         job.advance(3)
-    assert_tidy([tmp_path], [2])
+    assert_tidy([tmp_path], [2, 3])
 
 
 def test_deleting_the_run_folder_means_starting_afresh(tmp_path, launcher):
@@ -186,7 +204,7 @@ def test_a_save_that_was_cut_short_is_finished(tmp_path, launcher, from_memory):
     assert not list(tmp_path.glob("step-*/*.tmp"))
     info = list_checkpoints(tmp_path)[-1]
     assert (info.step, info.pinned, info.metrics) == (3, True, {"loss": 0.5, "accuracy": 0.9})
-    assert resumed(tmp_path) == 3
+    assert resumed(tmp_path, 3) == 3
 
 
 def raise_at_once(rank, directory, launcher):
@@ -224,3 +242,125 @@ def test_a_newer_commit_in_the_mirror_outdates_it(left_behind, tmp_path):
     assert resume(0, left_behind, None, {"mirror": mirror}) == 5
     saved(mirror, 4)
     assert resume(0, left_behind, None, {"mirror": mirror}) == 4
+
+
+def exit_in_with(job):
+    with suppress(SystemExit), job:
+        sys.exit(1)
+
+
+def exit_without_closing(job):
+    """What the exit hook does, which knows of no exception."""
+    ending.shutdown(job._checkpointer)
+
+
+def abort(job):
+    resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
+    faulthandler.disable()
+    os.abort()
+
+
+def abort_in_the_second_step(job):
+    job.maybe_save(job.restored.step + 1)
+    abort(job)
+
+
+def resume_and_end(rank, directory, launcher, ending):
+    job = Stepper(directory, launcher, snapshot_every=100)
+    append(directory / ".distckpt-test", job.get())
+    ending(job)
+
+
+@pytest.mark.parametrize(
+    ("ending", "marks"),
+    [
+        (exit_in_with, [3, 3, 1]),
+        (abort, [3, 3, 3, 1]),
+        pytest.param(exit_without_closing, [3, 3, 3, 1], marks=pytest.mark.slow),
+        (abort_in_the_second_step, [3, 3, 3, 3]),
+        pytest.param(Stepper.close, [3, 3, 3, 3], marks=pytest.mark.slow),
+    ],
+)
+def test_the_endings_that_count_against_a_snapshot(tmp_path, launcher, ending, marks):
+    saved(tmp_path, 1)
+    crashed(1, crash_after, tmp_path, launcher.pid, [2, 3])
+    for _ in marks:
+        assert try_ranks(1, resume_and_end, tmp_path, launcher.pid, ending)[0].error is None
+    assert records(tmp_path / ".distckpt-test") == marks
+
+
+@pytest.mark.slow
+def test_only_the_last_one_that_was_given_up_stays(tmp_path, launcher):
+    saved(tmp_path, 1)
+    for step in (2, 3):
+        crashed(1, crash_after, tmp_path, launcher.pid, [step])
+        assert [run_ranks(1, raise_at_once, tmp_path, launcher.pid)[0][0] for _ in range(3)] == [step, step, 1]
+        assert written(tmp_path) == [step]
+
+
+@pytest.mark.parametrize(
+    ("between", "mark"),
+    [
+        (lambda job: None, 5),
+        (lambda job: torch.nn.Linear(1, 1)(torch.ones(1)), 2),
+        (lambda job: job.state["weights"].add_(1), 2),
+        (lambda job: job.maybe_save(6), 2),
+    ],
+    ids=["nothing", "a forward pass", "new weights", "maybe_save"],
+)
+def test_a_second_resume_goes_back_to_the_checkpoint_once_training_has_begun(left_behind, between, mark):
+    with Stepper(left_behind, snapshot_every=100) as job:
+        assert job.get() == 5
+        between(job)
+        assert job.get() == mark
+
+
+def test_a_resume_in_two_parts_takes_both_from_the_snapshot(left_behind):
+    with Stepper(left_behind) as job:
+        assert job.resume(skip=["progress"]) == 5
+        job.state["weights"].mul_(1)  # as wrapping a model may
+        assert job.resume(skip=["weights"]) == 5
+
+
+def resume_and_save_without_the_option(rank, directory, launcher):
+    with Stepper(directory, launcher, snapshot_every=None) as job:
+        job.put((mark := job.get()) + 1)
+    return mark
+
+
+def test_a_manager_without_the_option_takes_the_one_in_memory_and_its_save_frees_it(tmp_path, launcher):
+    saved(tmp_path, 1)
+    crashed(2, crash_after, tmp_path, launcher.pid, [2, 3])
+    keeper = launcher.keeper()
+    assert run_ranks(2, resume_and_save_without_the_option, tmp_path, launcher.pid) == [3, 3]
+    assert not running([keeper])
+    assert_tidy([tmp_path], [1, 4])
+
+
+def leave_by_exit(rank, directory, launcher):
+    with suppress(SystemExit), Stepper(directory, launcher) as job:
+        job.advance(1, 2)
+        sys.exit(0)
+
+
+def test_leaving_with_by_exit_keeps_the_last_step(tmp_path, launcher):
+    run_ranks(1, leave_by_exit, tmp_path, launcher.pid)
+    launcher.end()
+    assert resumed(tmp_path) == 2
+
+
+def close_with_other_weights(rank, directory, launcher):
+    join_launcher(launcher)
+    training = Training(Loop("plain"))
+    with CheckpointManager(directory, training.state, snapshot_every=2) as manager:
+        for step in (1, 2, 3):
+            training.step(step)
+            manager.maybe_save(step)
+        for parameter in training.model.parameters():
+            parameter.data.zero_()
+
+
+def test_a_close_that_cannot_save_the_last_step_leaves_the_snapshot(tmp_path, launcher):
+    run_ranks(1, close_with_other_weights, tmp_path, launcher.pid)
+    launcher.end()
+    assert (steps_in(tmp_path), written(tmp_path)) == ([], [2])

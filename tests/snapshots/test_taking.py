@@ -1,19 +1,20 @@
 """When snapshots are taken, what memory they take, and when they are not sealed."""
 
+import json
 import os
 import resource
 import threading
 from unittest import mock
 
+import psutil
 import pytest
 import torch
 
-from distckpt import CheckpointError, CheckpointManager
-from distckpt.checkpointer.snapshots import seal
-from distckpt.checkpointer.snapshots.schedule import Pace, SnapshotSchedule
+from distckpt import CheckpointError, CheckpointManager, list_checkpoints, open_checkpoint
 from distckpt.policy.schedule import PRIOR_SECONDS_BETWEEN_FAILURES
 from distckpt.run.lineage import Lineage
-from distckpt.save import memory
+from distckpt.save import memory, shards
+from distckpt.snapshots.schedule import Pace, SnapshotSchedule
 from tests.comm.test_torch_groups import ErrorType, reporting_group
 from tests.snapshots.jobs import SNAPSHOTS, Loop, Stepper, Training, crashed, die_together, slot_bytes
 from tests.support.cuda import run_on_cuda, try_on_cuda
@@ -87,13 +88,13 @@ def test_two_slots_and_a_third_while_a_save_holds_one(tmp_path):
     for before, during, step in run_ranks(2, slots_while_saving, tmp_path, [1 << 40] * 2):
         assert (len(before), len(during), step) == (2, 3, 5)
         assert max(during) < 4 * SIZE / 2 + (100 << 10)
-    assert resumed(tmp_path, size=SIZE) == 2
+    assert resumed(tmp_path, 2, size=SIZE) == 2
 
 
 def test_without_memory_for_a_third_they_wait_for_the_save(tmp_path):
     results = run_ranks(2, slots_while_saving, tmp_path, [1 << 40, 4 * SIZE])
     assert [(len(during), step) for _, during, step in results] == [(3, 3), (2, 3)]
-    assert resumed(tmp_path, size=SIZE) == 2
+    assert resumed(tmp_path, 2, size=SIZE) == 2
 
 
 def short_of_memory(rank, directory, cause):
@@ -115,8 +116,8 @@ def test_too_little_memory_is_one_warning_and_checkpoints_go_on(tmp_path, cause)
     ([warning], slots), second = run_ranks(2, short_of_memory, tmp_path, cause)
     assert "No snapshots are taken" in warning
     assert (slots, second) == ([], ([], []))
-    assert resumed(tmp_path, size=SIZE) == 3
-    assert_tidy([tmp_path], [3])
+    assert resumed(tmp_path, size=SIZE) == 4
+    assert_tidy([tmp_path], [3, 4])
 
 
 def restart_with(rank, directory, launcher, available):
@@ -140,14 +141,14 @@ def test_the_slots_that_have_survived_count_and_are_used_again(tmp_path, launche
 
 def error_during_a_seal(rank, directory, launcher):
     _, backend = reporting_group()
-    job, unite = Stepper(directory, launcher), seal.unite_trees
+    job, unite = Stepper(directory, launcher), shards.unite_trees
     job.advance(1)
 
     def fail_now(*arguments):
         backend.error = "TIMEOUT" if rank == 1 else "SUCCESS"
         return unite(*arguments)
 
-    with mock.patch.object(seal, "unite_trees", fail_now):
+    with mock.patch.object(shards, "unite_trees", fail_now):
         job.advance(2)
     with pytest.raises(CheckpointError, match="reported an error"):
         job.advance(3)
@@ -203,3 +204,72 @@ def test_the_cuda_path(tmp_path):
     ((_, expected),) = run_on_cuda(1, train_on_cuda, tmp_path / "undisturbed", None)
     try_on_cuda(1, train_on_cuda, tmp_path / "run", 4)
     assert run_on_cuda(1, train_on_cuda, tmp_path / "run", None) == [(3, expected)]
+
+
+def outgrow_the_slots(rank, directory, available):
+    """The state doubles while the save of step 2 has yet to write a byte. Returns the last snapshot's step."""
+    release = threading.Event()
+    with intercepted(directory, lambda *_: release.wait(), ["pwrite"]), Stepper(directory, size=SIZE, keep=1) as job:
+        release.set()
+        job.put(1, blocking=True)
+        release.clear()
+        job.put(2)
+        job.state["thawed"] = torch.ones(SIZE)
+        with mock.patch.object(memory, "available_memory", lambda: available):
+            job.advance(3, 4)
+            release.set()
+            job.wait()
+            open_checkpoint(directory, 2).verify()
+            job.advance(5)
+        return job.stats()["snapshot_step"]
+
+
+@pytest.mark.parametrize(("available", "last"), [(SIZE, 2), (1 << 40, 5)])
+def test_a_state_that_outgrows_its_slots_leaves_the_save_in_flight_whole(tmp_path, available, last):
+    assert run_ranks(2, outgrow_the_slots, tmp_path, available) == [last, last]
+
+
+def grow_under_ulimit(rank, directory):
+    with warnings_logged() as warnings, Stepper(directory, size=16 * SIZE) as job:
+        job.advance(1, 2)
+        job.state["thawed"] = torch.ones(32 * SIZE)
+        limits = resource.getrlimit(resource.RLIMIT_AS)
+        resource.setrlimit(resource.RLIMIT_AS, (psutil.Process().memory_info().vms + 32 * SIZE, limits[1]))
+        job.maybe_save(3)
+        resource.setrlimit(resource.RLIMIT_AS, limits)
+        return warnings, slot_bytes(os.getpid())
+
+
+def test_too_little_address_space_turns_snapshots_off(tmp_path):
+    (([warning], slots),) = run_ranks(1, grow_under_ulimit, tmp_path)
+    assert "No snapshots are taken" in warning
+    assert sum(slots) == 0
+
+
+@pytest.mark.parametrize(("steps", "warned"), [([10, 20], 1), ([1, 2, 3], 0)])
+def test_a_loop_that_only_saves_is_told_that_it_takes_none_between(tmp_path, steps, warned):
+    with warnings_logged() as warnings, Stepper(tmp_path) as job:
+        for step in steps:
+            job.put(step)
+    assert ["maybe_save" in each for each in warnings] == [True] * warned
+
+
+def record_at_every_step(rank, directory, launcher):
+    job = Stepper(directory, launcher)
+    job.put(1, blocking=True)
+    job.record(1, {"score": 1.0})
+    for step in range(2, 50):
+        job.record(step, {"loss": step})
+        job.advance(step)
+    assert job._checkpointer.metrics.messages() == []  # none travels twice
+    die_together()
+
+
+def test_a_snapshot_carries_only_the_records_that_a_checkpoint_can_take(tmp_path, launcher):
+    crashed(2, record_at_every_step, tmp_path, launcher.pid)
+    launcher.end()
+    (note,) = (tmp_path / SNAPSHOTS).glob("*/snapshot.json")
+    assert dict(json.loads(note.read_text())["recorded"]) == {1: {"score": 1.0}, 49: {"loss": 49.0}}
+    with Stepper(tmp_path) as job:
+        job.put(job.get())
+    assert [info.metrics for info in list_checkpoints(tmp_path)] == [{"score": 1.0}, {"loss": 49.0}]

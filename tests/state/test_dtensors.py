@@ -11,8 +11,8 @@ from torch.distributed.fsdp import FullyShardedDataParallel, fully_shard
 from torch.distributed.tensor import DTensor, Partial, Replicate, Shard, distribute_tensor
 
 import distckpt
-from distckpt.state import tensors
 from distckpt.storage.direct import DiskFile
+from distckpt.tensors import sharding
 from tests.state.common import read, resume, save, whole
 from tests.support.ranks import run_ranks
 from tests.support.training import assert_same
@@ -39,7 +39,7 @@ def tiled(seed, fill):
 
 def retiling(rank, source, target, seed):
     if seed % 2:
-        tensors.is_host_memory = lambda tensor: False
+        sharding.is_host_memory = lambda tensor: False
     expected = tiled(seed, torch.clone)
     if source:
         resume(source, {"tensors": (found := tiled(seed, torch.zeros_like))})

@@ -199,10 +199,9 @@ def test_skipped_entries_stay_as_they_are(tmp_path):
 def test_an_entry_that_the_state_lacks_is_logged_and_left(tmp_path, caplog):
     save(tmp_path, saved := tiny_state())
     with caplog.at_level(logging.INFO, "distckpt"):
-        resume(tmp_path, {"model": (model := tiny_model(1))}, skip=["optimiser"])
+        resume(tmp_path, {"model": (model := tiny_model(1))})
     assert_same(model.state_dict(), saved["model"].state_dict())
     assert "['optimizer', 'scheduler', 'progress'], which the state lacks" in caplog.text
-    assert "skip names ['optimiser']" in caplog.text
 
 
 def test_one_error_lists_every_mismatch_before_anything_changes(tmp_path):

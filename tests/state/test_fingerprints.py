@@ -6,10 +6,10 @@ import math
 import pytest
 import torch
 
-from distckpt.state import fingerprints as module
-from distckpt.state import stored_fingerprints
-from distckpt.state.fingerprints import fingerprints
-from distckpt.state.stored_fingerprints import fingerprint_shares
+from distckpt.tensors import fingerprints as module
+from distckpt.tensors import stored_fingerprints
+from distckpt.tensors.fingerprints import fingerprints
+from distckpt.tensors.stored_fingerprints import fingerprint_shares
 from tests.state.test_values import random_bits
 from tests.support.cuda import counted, needs_stand_in, run_on_cuda
 
@@ -79,7 +79,7 @@ def test_the_layouts_have_what_the_guarantee_needs():
 
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)
 def test_strides_and_alignment_do_not_count_on_a_device(monkeypatch, small_limits, dtype):
-    monkeypatch.setattr("distckpt.state.tensors.is_host_memory", lambda tensor: False)
+    monkeypatch.setattr("distckpt.tensors.sharding.is_host_memory", lambda tensor: False)
     tensor = random_bits((21, 23), dtype)
     for view in (tensor.t(), tensor[:, ::2], tensor[1:], tensor[:1, 2], tensor[0, 0], tensor[0, :1].expand(300)):
         copy = torch.empty(view.shape, dtype=dtype).copy_(view)

@@ -13,8 +13,8 @@ from torch.distributed.tensor import Replicate, Shard, distribute_tensor
 from torch.distributed.tensor.placement_types import _StridedShard
 from torch.nn.parallel import DistributedDataParallel
 
-from distckpt.state import internals
 from distckpt.state.wrappers import unwrap
+from distckpt.tensors import internals
 from tests.support.ranks import run_ranks
 from tests.support.training import assert_same
 
@@ -89,6 +89,20 @@ def test_non_persistent_buffers_and_placements():
         assert (internals.sharded_dim(placement), internals.split_factor(placement)) == pair
 
 
+def test_the_count_of_autograd_and_a_schedulers_last_rates():
+    layer, before = nn.Linear(1, 1), internals.autograd_count()
+    with torch.no_grad():
+        layer(torch.ones(1))
+    assert internals.autograd_count() == before
+    layer(torch.ones(1))
+    assert internals.autograd_count() > before
+    scheduler = torch.optim.lr_scheduler.StepLR(torch.optim.SGD(layer.parameters(), lr=0.5), 1)
+    assert [getattr(scheduler, name) for name in internals.SCHEDULER_RATES] == [[0.5], [0.5]]
+    scheduler.optimizer.param_groups[0]["lr"] = 0.25
+    internals.refresh_last_lr(scheduler)
+    assert scheduler.get_last_lr() == [0.25]
+
+
 def distributed_names(rank):
     dtensor = distribute_tensor(torch.arange(4.0), init_device_mesh("cpu", (2,)), [Shard(0)])
     assert internals.is_dtensor_type(type(dtensor)) and not internals.is_dtensor_type(torch.Tensor)
@@ -100,6 +114,10 @@ def distributed_names(rank):
     assert not any(map(internals.is_fsdp1_parameter, sharded.parameters())) and not internals.loads_its_own_way(sharded)
     ddp = DistributedDataParallel(layer := nn.Linear(2, 2))
     assert unwrap(ddp) is layer and not ddp.parameters_to_ignore
+    partly_frozen = nn.Linear(2, 2)
+    partly_frozen.bias.requires_grad_(False)
+    (reduced,) = internals.reduced_parameters(DistributedDataParallel(partly_frozen))
+    assert reduced is partly_frozen.weight
     for overlap in (False, True):
         zero = ZeroRedundancyOptimizer(ddp.parameters(), torch.optim.SGD, overlap_with_ddp=overlap, lr=1)
         assert internals.steps_inside_ddp(zero) is overlap
@@ -107,3 +125,24 @@ def distributed_names(rank):
 
 def test_names_of_distributed_classes():
     run_ranks(2, distributed_names)
+
+
+def bucket_orders(rank):
+    def ddp():
+        return DistributedDataParallel(nn.Sequential(nn.Linear(2, 2), nn.Linear(2, 2)))
+
+    trained, fresh = ddp(), ddp()
+    assert internals.arrival_order(trained) == internals.rebuilt_order(trained) == []
+    for _ in range(3):
+        trained(torch.ones(2)).sum().backward()
+    assert internals.arrival_order(trained) == internals.rebuilt_order(trained) == [3, 2, 1, 0]
+    assert internals.can_rebuild_buckets(fresh, [2, 0, 3, 1]) and not internals.can_rebuild_buckets(fresh, [1, 0])
+    internals.rebuild_buckets(fresh, [2, 0, 3, 1])
+    fresh(torch.ones(2)).sum().backward()
+    assert internals.rebuilt_order(fresh) == [2, 0, 3, 1]
+    (hooked := ddp()).register_comm_hook(None, lambda state, bucket: None)
+    assert not internals.can_rebuild_buckets(hooked, [2, 0, 3, 1])
+
+
+def test_ddp_tells_the_order_of_its_buckets_and_takes_another():
+    run_ranks(1, bucket_orders)

@@ -1,5 +1,7 @@
 """Quantized bases, optimizers and metrics of other libraries, each against its uninterrupted run."""
 
+from functools import partial
+
 import pytest
 import torch
 from torch import nn
@@ -9,7 +11,7 @@ import distckpt
 from tests.state.common import read, resume, save
 from tests.support.faults import warnings_logged
 from tests.support.ranks import run_ranks
-from tests.support.training import assert_same, tiny_model
+from tests.support.training import assert_same
 from tests.test_setups import check_exact, descend
 
 pytestmark = pytest.mark.slow
@@ -97,9 +99,15 @@ def test_optimizers_that_keep_progress_in_their_groups_raise_no_false_alarm(tmp_
     for kind in (Prodigy, AdamWScheduleFree):
         check_exact(tmp_path / kind.__name__, training(kind))
         assert not told
-        resume(tmp_path / kind.__name__, training(lambda parameters, kind=kind: kind(parameters, eps=0.5))(1)[0])
-        assert len(told) == 1 and "overrides eps=0.5 with 1e-08. " in told[0]
-        told.clear()
+        folder, groups = tmp_path / f"edited {kind.__name__}", []
+        for settings in ({}, {"eps": 0.5}):
+            state, step = training(partial(kind, **settings))(1)
+            with distckpt.CheckpointManager(folder, state) as manager:
+                if not manager.resume():
+                    step()
+                    manager.save(1)
+            groups.append({key: value for key, value in state["optimizer"].param_groups[0].items() if key != "params"})
+        assert groups[1] == groups[0] | {"eps": 0.5} and groups[1]["k"] == 1
 
 
 def sharded_prodigy(rank, root):
@@ -126,12 +134,9 @@ def test_the_moments_of_an_8_bit_optimizer_follow_their_parameters(tmp_path):
     assert results[0] == results[1]
 
 
-def test_a_metric_resumes_once_it_is_persistent(tmp_path, told):
+def test_a_metric_that_is_persistent_resumes_too(tmp_path, told):
     from torchmetrics import MeanMetric
 
-    resume(tmp_path, {"model": tiny_model(), "loss": MeanMetric()})
-    assert len(told) == 1 and "loss saves nothing" in told[0] and "persistent(True)" in told[0]
-    told.clear()
     saved, metric = MeanMetric(), MeanMetric()
     for each in (saved, metric):
         each.persistent(True)
@@ -152,11 +157,6 @@ def test_a_llama_from_the_meta_device(tmp_path, told):
         resume(tmp_path, {"model": model})
     model.to_empty(device="cpu")
     model.model.rotary_emb.inv_freq.zero_()  # as fresh memory often is
-    resume(tmp_path, {"model": model})
-    assert "rotary_emb.inv_freq" in told[0] and "lm_head.weight were tied" in told[1]
-    told.clear()
-    model.model.rotary_emb = type(model.model.rotary_emb)(model.config)
-    model.tie_weights()
     resume(tmp_path, {"model": model})
     tokens = torch.randint(32, (1, 8))
     assert_same(model(tokens).logits, saved(tokens).logits)

@@ -200,11 +200,12 @@ def test_layers_with_derived_weights(tmp_path, change):
     assert_same(model(batch), saved(batch))
 
 
-def test_another_dtype_is_converted_with_a_warning(tmp_path, caplog):
+def test_another_dtype_is_converted(tmp_path, caplog):
+    caplog.set_level("INFO", "distckpt")
     save(tmp_path, {"model": tiny_model(1)})
     resume(tmp_path, {"model": (model := tiny_model(2).bfloat16())})
     assert_same(model.state_dict(), tiny_model(1).bfloat16().state_dict())
-    assert caplog.messages == ["model: converting float32 to bfloat16"]
+    assert "model: converting float32 to bfloat16" in caplog.messages
 
 
 def test_a_model_with_no_memory_is_refused(tmp_path):

@@ -23,7 +23,7 @@ from omegaconf import OmegaConf
 from torch import nn
 
 import distckpt
-from distckpt.state.objects.classes import BY_ATTRIBUTES
+from distckpt.classes import BY_ATTRIBUTES
 from tests.format.fuzz import sealed, unsealed
 from tests.state.common import read, resume, save
 from tests.state.test_values import Holder
@@ -316,13 +316,6 @@ def test_a_structured_config_keeps_its_schema(tmp_path):
     save(tmp_path, {"config": saved})
     resume(tmp_path, {"config": (found := OmegaConf.structured(Schema))})
     assert OmegaConf.to_object(found) == OmegaConf.to_object(saved)
-
-
-def test_an_overridden_setting_is_told_under_any_key(tmp_path, caplog):
-    save(tmp_path, {"run": Config(1), "hydra": OmegaConf.create({"epochs": 1})})
-    resume(tmp_path, {"run": Config(2), "hydra": OmegaConf.create({"epochs": 2})})
-    assert "run: the checkpoint overrides width=4 with 2" in caplog.text
-    assert "hydra: the checkpoint overrides epochs=2 with 1" in caplog.text
 
 
 def test_a_reader_without_the_classes_gets_plain_values(tmp_path):

@@ -200,20 +200,16 @@ def test_another_optimizer_is_a_mismatch(tmp_path, make, complaint):
 @pytest.mark.parametrize(
     ("settings", "schedules", "line"),
     [
-        ({"lr": 0.5}, (None, None), "optimizer (group 0): the checkpoint overrides lr=0.5 with 0.001"),
-        ({"weight_decay": 0.2}, (None, None), "overrides weight_decay=0.2 with 0.01"),
-        ({"lr": 0.5}, (lr.LinearLR, lr.LinearLR), "overrides initial_lr=0.5 with 0.001"),
-        ({}, (lr.LinearLR, lambda o: lr.LinearLR(o, total_iters=50)), "overrides total_iters=50 with 5"),
-        (
-            {},
-            (warm_then_cosine, lambda o: warm_then_cosine(o, 90)),
-            "(part 1): the checkpoint overrides T_max=90 with 9",
-        ),
+        ({"lr": 0.5}, (None, None), "optimizer: keeping the saved lr,"),
+        ({"weight_decay": 0.2}, (None, None), "saved weight_decay,"),
+        ({"lr": 0.5}, (lr.LinearLR, lr.LinearLR), "saved initial_lr,"),
+        ({}, (lr.LinearLR, lambda o: lr.LinearLR(o, total_iters=50)), "scheduler: keeping the saved total_iters,"),
+        ({}, (warm_then_cosine, lambda o: warm_then_cosine(o, 90)), "saved T_max,"),
     ],
 )
-def test_an_overridden_setting_is_logged(tmp_path, caplog, settings, schedules, line):
+def test_a_checkpoint_with_no_record_of_its_script_wins_and_says_so(tmp_path, caplog, settings, schedules, line):
     train(saved := build(optim.AdamW, schedules[0]))
     save(tmp_path, saved)
     resume(tmp_path, state := build(lambda parameters: optim.AdamW(parameters, **settings), schedules[1]))
-    assert len(caplog.messages) == 1 and line in caplog.text and "set it after resume()" in caplog.text
+    assert len(caplog.messages) == 1 and line in caplog.text and "assign it after resume()" in caplog.text
     assert_same(contents(state), contents(saved))

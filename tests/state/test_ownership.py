@@ -12,7 +12,7 @@ from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
 import distckpt
-from distckpt.state import tensors
+from distckpt.tensors import sharding
 from tests.state.common import read, resume, save
 from tests.support.ranks import run_ranks
 from tests.support.training import assert_same, contents, seed_everything, tiny_model, tiny_state, train_step
@@ -20,7 +20,7 @@ from tests.support.training import assert_same, contents, seed_everything, tiny_
 
 def drifting(rank, folder, accelerator):
     if accelerator:
-        tensors.is_host_memory = lambda tensor: False
+        sharding.is_host_memory = lambda tensor: False
 
     def at(step):
         """One element differs at steps 2 and 3, and another tensor's at 3 and 4."""
@@ -169,7 +169,9 @@ def test_private_values_need_as_many_ranks_and_are_never_blended(tmp_path):
     resume(tmp_path, state, skip=["equal", "expert", "nested", "stream"])
     assert state["extra"].extra == {"seen by 0": 10} and state["stream"].obj["offset"] == 30
     assert_same(state["on one rank"].state_dict(), tiny_model(10).state_dict())
-    assert_same(read(tmp_path, "expert"), tiny_model(10).state_dict())
+    with pytest.raises(distckpt.StateMismatchError, match=r"expert/0\.weight differed between the ranks"):
+        read(tmp_path, "expert")
+    assert_same(distckpt.open_checkpoint(tmp_path, rank=1).read("expert"), tiny_model(11).state_dict())
 
 
 def one_rank_is_wrong(rank, folder):

@@ -172,13 +172,12 @@ class Everything:
 
 def swapping(rank, folder):
     save(folder, {"all": Everything("01"[rank])})
-    with warnings_logged() as warnings:
-        resume(folder, {"all": Everything("01"[rank])})
+    resume(folder, {"all": Everything("01"[rank])})
+    with pytest.raises(distckpt.StateMismatchError, match="all/optimizer is an optimizer's state by position"):
         resume(folder, {"all": Everything("10"[rank])})
-    assert len(warnings) == 1 and "all/optimizer is an optimizer's state by position" in warnings[0]
 
 
-def test_moments_that_cannot_follow_their_layers_are_told_of(tmp_path):
+def test_moments_that_cannot_follow_their_layers_are_refused(tmp_path):
     run_ranks(2, swapping, tmp_path)
 
 

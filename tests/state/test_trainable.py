@@ -8,6 +8,7 @@ from torch.nn.parallel import DistributedDataParallel
 
 import distckpt
 from distckpt import CheckpointManager, Trainable
+from distckpt.state.capture import capture
 from tests.state.common import read, resume, save, whole
 from tests.support.ranks import run_ranks
 from tests.support.training import assert_same, tiny_model
@@ -121,6 +122,38 @@ def test_a_frozen_parameter_that_is_replaced_is_saved_if_one_row_differs(tmp_pat
         manager.save(2)
     resume(tmp_path, {"model": Trainable(again := with_large_embedding())})
     assert_same(again.state_dict(), model.state_dict())
+
+
+def test_one_row_that_is_written_through_data_is_saved(tmp_path, path_taken):
+    def make():
+        torch.manual_seed(0)
+        return with_large_embedding().append(nn.Linear(500, 500).requires_grad_(False))
+
+    with CheckpointManager(tmp_path, state := {"model": Trainable(model := make())}) as manager:
+        manager.resume()
+        model[0].weight.data[7] = 1
+        quick = capture(state, 1, quick=True)  # as for a snapshot
+        assert "model/0.weight" in [leaf.name for leaf in quick.leaves]
+        model[2].weight.data[7, 7] = 1
+        manager.save(1)
+    resume(tmp_path, {"model": Trainable(again := make())})
+    assert_same(again.state_dict(), model.state_dict())
+    assert "2.bias" not in read(tmp_path, "model")
+
+
+def written_on_one_rank(rank, folder):
+    for name, wrap in (("sharded", fully_shard), ("replicated", DistributedDataParallel)):
+        with CheckpointManager(folder / name, {"model": Trainable(model := wrap(with_large_embedding()))}) as manager:
+            manager.resume()
+            table = next(model.parameters()).data
+            (table.to_local() if name == "sharded" else table)[7] = rank
+            manager.save(1)
+        resume(folder / name, {"model": Trainable(again := wrap(with_large_embedding()))})
+        assert_same(whole(again.state_dict()), whole(model.state_dict()))
+
+
+def test_a_row_that_only_one_rank_has_written_is_saved_by_all(tmp_path):
+    run_ranks(2, written_on_one_rank, tmp_path)
 
 
 def test_a_fork_keeps_what_it_loaded_into_frozen_parameters(tmp_path):

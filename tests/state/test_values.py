@@ -16,7 +16,7 @@ from hypothesis.extra import numpy as npst
 from torch import nn
 
 import distckpt
-from distckpt.state.encode import CODECS
+from distckpt.values.encode import CODECS
 from tests.state.common import read, resume, save
 from tests.support.training import assert_same
 

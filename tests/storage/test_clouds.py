@@ -1,12 +1,14 @@
 """Azure and GCS, through adlfs and gcsfs, against their emulators."""
 
 import base64
+import json
 import os
 import random
 import re
 import signal
 import subprocess
 import sys
+from contextlib import nullcontext
 
 import pytest
 
@@ -51,7 +53,8 @@ def test_a_job_that_is_killed_in_mid_upload_resumes(store, pytestconfig):
     link.on_upload = watch
     assert process.wait() == -signal.SIGKILL
     link.on_upload = lambda data: None
-    assert len(requests) > 10 and not any(re.search(rb"\.tmp|copy-source|rewriteTo", each) for each in requests)
+    renaming = rb"(?<!first)\.[0-9a-f]+\.tmp|copy-source|rewriteTo"  # the mark of a first save is not renamed
+    assert len(requests) > 10 and not any(re.search(renaming, each) for each in requests)
     assert not any(name.endswith("manifest.json") for name in open_storage(url).list("step-00000003"))
 
     job = Job(megabytes=20)
@@ -92,6 +95,22 @@ def test_a_store_that_cannot_be_used_never_looks_empty(store, monkeypatch):
     with pytest.raises(OSError, match="cannot be reached"):
         open_storage(url).write("file", [bytes(20 * MEGABYTE)])
     assert buckets._buffers(os.getpid()).qsize() == buckets.PARTS_IN_FLIGHT
+
+
+@pytest.mark.parametrize(("message", "is_retried"), [("Invalid Credentials", True), ("Anonymous caller", False)])
+def test_a_google_token_that_expired_on_its_way_is_tried_again(gcs_url, monkeypatch, message, is_retried):
+    from gcsfs import core, retry
+
+    storage, answers = open_storage(gcs_url), [json.dumps({"error": {"code": 401, "message": message}})]
+    storage.write("file", [b"1"])
+
+    def validate(status, content, *arguments):
+        retry.validate_response(*((401, answers.pop()) if answers else (status, content)), *arguments)
+
+    monkeypatch.setattr(core, "validate_response", validate)
+    with nullcontext() if is_retried else pytest.raises(PermissionError, match="Google credentials"):
+        assert list(storage.list()) == ["file"]
+    assert not answers
 
 
 def test_a_wrong_azure_key_is_named(azure_server, azure_url, monkeypatch):

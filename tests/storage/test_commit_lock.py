@@ -29,7 +29,7 @@ def test_no_update_under_the_lock_is_lost(url, monkeypatch, abandoned):
     storage = open_storage(url)
     storage.write("count", [b"0"])
     if abandoned:  # by an earlier save of this process, which could not release it
-        storage.write(commit_lock.NAME, [f"earlier {commit_lock._machine()} {os.getpid()}".encode()])
+        storage.write(commit_lock.NAME, [commit_lock._new_token()])
 
     def add_one(_):
         with storage.commit_lock():

@@ -92,8 +92,10 @@ def test_a_slow_mirror_blocks_no_save_and_skips_all_but_the_newest_and_the_prote
         for step in range(1, 10):
             manager.save(job.advance(step), metrics={"loss": abs(step - 7)}, pin=step == 3, blocking=True)
             assert reached.wait(60)
-        assert local_steps(tmp_path) == list(range(1, 10)) and s3_server.keys(s3_url) == []
+        assert local_steps(tmp_path) == list(range(1, 10))
+        meanwhile = s3_server.keys(s3_url)
         s3_link.open.set()
+    assert [key.split(".")[0] for key in meanwhile] == ["step-00000001/first"]  # the mark of a first upload
     assert committed(s3_server.keys(s3_url)) == [1, 3, 5, 7, 9]
     assert [info.step for info in list_checkpoints(s3_url) if info.pinned] == [3]
 

@@ -9,7 +9,7 @@ import tracemalloc
 
 import pytest
 
-from distckpt.storage import buckets, open_storage, redact, remote
+from distckpt.storage import buckets, open_storage, remote
 from tests.support.s3 import SECRET
 
 DATA = random.Random(0).randbytes(1 << 20) * 20
@@ -125,5 +125,3 @@ def test_it_works_around_a_fork_and_after_the_main_script(s3_server, s3_link, s3
 
 def test_messages_leave_out_a_urls_secrets():
     assert open_storage("ftp://me:hunter2@127.0.0.1/run?token=abc").path("x") == "ftp://127.0.0.1/run/x"
-    assert redact("got https://me:a/b?c@host/a b.pth?sig=abc twice") == "got https://host/a b.pth twice"
-    assert redact("https://host:8080/model@v2") == "https://host:8080/model@v2"

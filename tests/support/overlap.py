@@ -3,21 +3,21 @@
 import threading
 from contextlib import contextmanager
 
-from distckpt.save import stage
+from distckpt.save.copies import ShardCopy
 
 
 @contextmanager
 def slow_background_copy(wait):
     """Holds up every copy that is not on the training thread, as a large state would."""
-    copy, trainer = stage._copy, threading.current_thread()
+    copy, trainer = ShardCopy.run, threading.current_thread()
 
     def slow(*arguments):
         if threading.current_thread() is not trainer:
             wait()
         copy(*arguments)
 
-    stage._copy = slow
+    ShardCopy.run = slow
     try:
         yield
     finally:
-        stage._copy = copy
+        ShardCopy.run = copy

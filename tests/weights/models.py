@@ -11,7 +11,7 @@ from torch.distributed.fsdp import fully_shard
 from torch.distributed.tensor import DTensor
 
 import distckpt
-from distckpt.state.lazy import LazyTensor
+from distckpt.tensors.lazy import LazyTensor
 
 
 def net(seed=0, classes=3):

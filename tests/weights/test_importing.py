@@ -114,7 +114,7 @@ def test_all_mismatches_come_at_once_and_change_nothing(tmp_path):
     new = run(1) | {"ema": net(1), "head": nn.Linear(2, 3), "scaler": torch.amp.GradScaler("cpu")}
     with pytest.raises(StateMismatchError, match=r"skip=\['ema', 'head', 'optimizer', 'scaler'\]") as caught:
         take_over(new, tmp_path / "old")
-    assert "no 'betas'" in str(caught.value) and "(2, 2) in the file" in str(caught.value)
+    assert "AdamW here and a SGD" in str(caught.value) and "(2, 2) in the file" in str(caught.value)
     assert_same(new["model"], net(1))
     take_over(new, tmp_path / "old", skip=["ema", "head", "optimizer", "scaler"])
     assert_same(new["model"], old["model"])
@@ -126,7 +126,7 @@ def test_a_match_by_position_that_cannot_be_right_is_refused(tmp_path):
     train(old, range(1))
     tutorial(old, tmp_path / "old")
     for parameters, text in (
-        (reversed(list(model.parameters())), "exp_avg of head.bias"),
+        (reversed(list(model.parameters())), r"head.bias has the shape .*3.* here and \(5, 4\)"),
         (model.head.parameters(), "groups"),
     ):
         with pytest.raises(StateMismatchError, match=text):
@@ -141,13 +141,14 @@ def test_plain_entries_and_generators(tmp_path):
     rng = {"cpu": torch.get_rng_state(), "numpy": np.random.get_state(), "python": random.getstate()}
     values = {"best": 0.5, "ids": ["a"], "parts": [net(1).state_dict()], "scale": torch.ones(2), "counts": np.ones(2)}
     values |= {"log": {"losses": [1.0], "old": torch.ones(1)}, "noise": generator.get_state(), "rng_state": rng}
-    values["gain"] = np.float32(2)
+    values |= {"gain": np.float32(2), "optimizer": torch.optim.SGD([torch.ones(1)]).state_dict()}
     torch.manual_seed(1)
     rng["cpu"] = torch.get_rng_state()
     torch.save(values, tmp_path / "old")
     expected = draw(generator)
     state = {"progress": {"best": None}, "ids": [], "parts": [net(0)], "scale": torch.zeros(2), "counts": np.zeros(2)}
     state |= {"gain": torch.zeros(()), "log": {"losses": [], "new": 1}, "noise": torch.Generator(), "off": None}
+    state["optimizer"] = torch.optim.SGD([torch.ones(1)])  # without which the random state would stay
     take_over(state, tmp_path / "old")
     assert draw(state["noise"]) == expected
     assert (state["progress"], state["ids"]) == ({"best": 0.5}, ["a"])
@@ -159,7 +160,7 @@ def test_plain_entries_and_generators(tmp_path):
 def test_an_object_that_was_passed_over_never_reaches_the_state(tmp_path):
     torch.save({"model": net(1).state_dict(), "config": {"args": argparse.FileType()}}, tmp_path / "old")
     state = {"model": net(0), "config": {}}
-    with pytest.raises(CheckpointError, match=r"config/args.*argparse\.FileType"):
+    with pytest.raises(CheckpointError, match=r"config.args.*argparse\.FileType"):
         take_over(state, tmp_path / "old")
     assert_same(state["model"], net(0))
 
@@ -197,3 +198,16 @@ def test_optimizer_state_that_no_group_names_is_not_dropped_in_silence(tmp_path)
     torch.save({"optimizer": values}, tmp_path / "old")
     with pytest.raises(StateMismatchError, match="p0, which is in none"):
         take_over({"optimizer": run(1)["optimizer"]}, tmp_path / "old")
+
+
+def as_a_stage(rank, path):
+    stage = net(1)[rank : rank + 1]
+    take_over({"model": stage}, path)
+    assert_same(stage, net(0)[rank : rank + 1])
+    with pytest.raises(StateMismatchError, match=r"model/head\.bias is in the checkpoint, but not here"):
+        take_over({"model": net(1)[:1]}, path)
+
+
+def test_pipeline_stages_share_out_a_whole_model_and_leave_nothing_over(tmp_path):
+    torch.save(net(0).state_dict(), tmp_path / "old")
+    run_ranks(2, as_a_stage, tmp_path / "old")

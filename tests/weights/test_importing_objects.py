@@ -75,7 +75,7 @@ class Command:
 
 
 def test_any_other_object_is_still_refused_by_name_even_inside_a_config(tmp_path):
-    with pytest.raises(distckpt.CheckpointError, match=r"progress/config .*\.Popen, which"):
+    with pytest.raises(distckpt.CheckpointError, match=r"progress.config .*\.Popen, which"):
         load(tmp_path, {"progress": {"config": Config(1, keys=[Command()])}}, {"progress": {}})
 
 

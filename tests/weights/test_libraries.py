@@ -1,6 +1,7 @@
 """Models of transformers and PEFT. The oracle is `from_pretrained`."""
 
 import copy
+import json
 
 import pytest
 import torch
@@ -171,3 +172,77 @@ def test_an_adapter_needs_a_model_with_the_same_adapter(tmp_path):
     larger = peft.LoraConfig(**LORA | {"target_modules": ["c_attn", "c_fc"]})
     with pytest.raises(StateMismatchError, match=r"missing +2 .*c_fc\.lora_A"):
         load_weights(peft.get_peft_model(build("GPT2Model", 1), larger), tmp_path)
+
+
+@pytest.mark.parametrize("source", ["folder", "folder/adapter_model.safetensors", "run"])
+def test_an_adapter_that_would_be_scaled_otherwise_is_refused(tmp_path, caplog, source):
+    import peft
+
+    def adapted(**changes):
+        return peft.get_peft_model(build("GPT2Model", 1), peft.LoraConfig(**LORA | {"lora_alpha": 16} | changes))
+
+    saved = randomized(adapted(), 2)
+    saved.save_pretrained(tmp_path / "folder")
+    with distckpt.CheckpointManager(tmp_path / "run", {"model": distckpt.Trainable(saved)}) as manager:
+        manager.save(1)
+    for name, value in {"lora_alpha": 8, "use_rslora": True, "alpha_pattern": {"c_attn": 4}}.items():
+        model = adapted(**{name: value})
+        before = copy.deepcopy(model)
+        with pytest.raises(StateMismatchError, match=f"trained with {name}="):
+            load_weights(model, tmp_path / source)
+        assert_same(model, before)
+    load_weights(model, tmp_path / source, strict=False)
+    assert "trained with alpha_pattern" in caplog.text
+    load_weights(model := adapted(lora_alpha=16.0, lora_dropout=0.5), tmp_path / source)
+    assert_same(model, saved)
+
+
+@pytest.mark.parametrize("sharded", [False, True])
+def test_a_diffusers_folder_with_pickled_weights(tmp_path, sharded):
+    saved, name = torch.nn.Linear(2, 2), "diffusion_pytorch_model.bin"
+    if sharded:
+        name, index = "diffusion_pytorch_model-00001-of-00001.bin", tmp_path / f"{name}.index.json"
+        index.write_text(json.dumps({"metadata": {}, "weight_map": dict.fromkeys(saved.state_dict(), name)}))
+    torch.save(saved.state_dict(), tmp_path / name)
+    load_weights(model := torch.nn.Linear(2, 2), tmp_path)
+    assert_same(model, saved)
+
+
+@pytest.mark.parametrize("optimizers", ["before", "after", "two"])
+def test_an_output_layer_that_came_untied_trains_or_stops_the_job(tmp_path, optimizers):
+    build("GPT2LMHeadModel", 1).save_pretrained(tmp_path)
+    rewrite(tmp_path, with_own_output_layer)
+    model = build("GPT2LMHeadModel", 2)
+    early = list(model.parameters())
+    load_weights(model, tmp_path)
+    groups = {"before": [early], "after": [model.parameters()], "two": [early, model.lm_head.parameters()]}[optimizers]
+    each, loaded = [torch.optim.SGD(group, lr=0.01) for group in groups], model.lm_head.weight.clone()
+
+    def train():
+        for _ in range(3):
+            model(torch.arange(4)[None]).logits.sum().backward()
+            for optimizer in each:
+                optimizer.step()
+
+    if optimizers == "before":
+        with pytest.raises(StateMismatchError, match=r"lm_head\.weight .* would never train"):
+            train()
+        model.lm_head.requires_grad_(False)
+        train()
+    else:
+        train()
+        assert not torch.equal(model.lm_head.weight, loaded)
+
+
+def test_a_config_from_before_the_experts_were_fused_is_no_other_scaling(tmp_path):
+    import peft
+
+    def config():
+        return peft.LoraConfig(r=2, target_modules=["q_proj", "w1", "w3"])
+
+    saved = randomized(peft.get_peft_model(build("MixtralForCausalLM", 1), config()), 2)
+    saved.save_pretrained(tmp_path)
+    config().save_pretrained(tmp_path)
+    assert saved.peft_config["default"].alpha_pattern != config().alpha_pattern
+    load_weights(model := peft.get_peft_model(build("MixtralForCausalLM", 1), config()), tmp_path)
+    assert_same(model, saved)

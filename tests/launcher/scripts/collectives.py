@@ -1,20 +1,16 @@
 """All-reduces until the test leaves a file named `finish`. The test names each attempt by a file `attempt`."""
 
 import os
-import sys
 import time
 
-from records import FOLDER, RANK, record
-
-forked = "torch" in sys.modules
-
-import torch  # noqa: E402
-import torch.distributed as dist  # noqa: E402
+import torch
+import torch.distributed as dist
+from records import FOLDER, FORKED, RANK, record
 
 attempt = (FOLDER / "attempt").read_text()
 dist.init_process_group("gloo")
 dist.barrier()
-record(f"{attempt}-{RANK}", {"pid": os.getpid(), "forked": forked})
+record(f"{attempt}-{RANK}", {"pid": os.getpid(), "forked": FORKED})
 finish = torch.zeros(1)
 while not finish:
     time.sleep(0.05)

@@ -7,6 +7,7 @@ import subprocess
 import sys
 import time
 
+import torch  # noqa: F401 (so that later attempts are forked)
 from records import RESTARTS, record
 
 

@@ -1,22 +1,25 @@
-"""Records what a script can see of how it was started. It has no `if __name__ == "__main__"`."""
+"""Records what a script can see of how it was started. The first attempt fails, once all ranks are done."""
 
 import atexit
 import builtins
+import importlib.util
 import multiprocessing
 import os
 import random
 import signal
 import sys
 import threading
+import time
 from pathlib import Path
 
-from records import RANK, record
+from records import FOLDER, FORKED, RANK, RESTARTS, record
 
 seen = {
     "globals": {name: type(value).__name__ for name, value in list(globals().items()) if name.startswith("__")},
     "names": [name for name in list(globals()) if not name.startswith("__")],
     "main": [__name__, __file__, __package__, __spec__ and __spec__.name, vars(sys.modules["__main__"]) is globals()],
     "arguments": [sys.argv, sys.orig_argv],
+    "torch": ["torch" in sys.modules, importlib.util.find_spec("torch").origin, "torch" in sys.modules],
     "path": list(sys.path),
     "name": Path("/proc/self/comm").read_text(),
     "folder": os.getcwd(),
@@ -29,7 +32,7 @@ seen = {
     "start method": multiprocessing.get_start_method(allow_none=True),
     "threads": [thread.name for thread in threading.enumerate()],
 }
-own = {"forked": "torch" in sys.modules, "parent": os.getppid()}
+own = {"forked": FORKED, "parent": os.getppid()}
 
 import numpy  # noqa: E402
 import torch  # noqa: E402
@@ -52,8 +55,11 @@ def outlive_the_script():
 
 def at_exit():
     seen["ending"].append("atexit")
-    record(f"rank-{RANK}", [seen, own])
+    record(f"rank-{RANK}-{RESTARTS}", [seen, own])
+    while len(list(FOLDER.glob(f"rank-*-{RESTARTS}.json"))) < int(os.environ["WORLD_SIZE"]):
+        time.sleep(0.01)
 
 
 threading.Thread(target=outlive_the_script).start()
 atexit.register(at_exit)
+sys.exit(RESTARTS == 0)

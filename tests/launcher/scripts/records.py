@@ -2,10 +2,12 @@
 
 import json
 import os
+import sys
 from pathlib import Path
 
 FOLDER = Path(os.environ["RECORDS"])
 RANK, RESTARTS = int(os.environ["RANK"]), int(os.environ["TORCHELASTIC_RESTART_COUNT"])
+FORKED = "distckpt.launcher.server" in sys.modules
 
 
 def record(name, value):

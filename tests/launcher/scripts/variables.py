@@ -1,22 +1,23 @@
-"""Sets a variable that torch, or its compiler, reads when it is imported."""
+"""Sets variables that torch, tqdm and the compiler read when they are imported. The argument says how they vary."""
 
+import importlib.util
 import os
 import sys
 
-from records import RESTARTS, record
+from records import FORKED, RESTARTS, record
 
 print("first lines")
-os.environ["TORCH_NCCL_BLOCKING_WAIT"] = os.environ["CUDA_VISIBLE_DEVICES"] = "0"  # these are read later
-if sys.argv[1] == "torch":
-    os.environ["PYTORCH_JIT"] = "0"
+importlib.util.find_spec("torch")  # as libraries do
+threads = 1 + (sys.argv[1] == "varying" and RESTARTS > 0)
+os.environ["TQDM_DISABLE"] = "1"
+os.environ["PYTORCH_JIT"] = "0"
+os.putenv("OMP_NUM_THREADS", str(threads))
+os.environ["CUDA_VISIBLE_DEVICES"] = str(RESTARTS)  # read later
 
 import torch  # noqa: E402
+import tqdm  # noqa: E402
 
-os.environ["OMP_NUM_THREADS"] = "3"  # too late under any launcher
-print("torch is imported")
-if sys.argv[1] == "torch":
-    record(f"attempt-{RESTARTS}", not torch.jit._state._enabled)
-else:
-    os.environ["TORCHDYNAMO_VERBOSE"] = "1"
-    record(f"attempt-{RESTARTS}", torch._dynamo.config.verbose)
+os.environ["TORCHDYNAMO_VERBOSE"] = "1"
+held = [not torch.jit._state._enabled, tqdm.tqdm([]).disable, torch._dynamo.config.verbose]
+record(f"attempt-{RESTARTS}", {"held": held, "forked": FORKED, "threads": torch.get_num_threads()})
 sys.exit(int(os.environ["TORCHELASTIC_MAX_RESTARTS"]) > RESTARTS)

@@ -85,9 +85,7 @@ int stand_in_lock_pages(const char* address, size_t nbytes) { return lock_pages(
 int stand_in_unlock_pages(const char* address) { return unlock_pages(address); }
 
 void stand_in_sleep(double seconds) {
-  queue_of(current_stream(cuda(current_device))).launch([seconds] {
-    std::this_thread::sleep_for(std::chrono::duration<double>(seconds));
-  });
+  queue_of(current_stream(cuda(current_device))).launch_sleep(seconds);
 }
 
 // FSDP2 frees and restores its unsharded parameters this way.

@@ -11,6 +11,7 @@
 #include <map>
 #include <memory>
 #include <mutex>
+#include <thread>
 
 namespace stand_in {
 
@@ -25,8 +26,30 @@ struct Counters {
 };
 inline Counters counters;
 
+// A recursive mutex that its holder can let go of while it sleeps.
+class Mutex {
+ public:
+  void lock() {
+    if (depth_++ == 0) mutex_.lock();
+  }
+
+  void unlock() {
+    if (--depth_ == 0) mutex_.unlock();
+  }
+
+  void sleep(double seconds) {
+    mutex_.unlock();
+    std::this_thread::sleep_for(std::chrono::duration<double>(seconds));
+    mutex_.lock();
+  }
+
+ private:
+  std::mutex mutex_;
+  static inline thread_local int depth_ = 0;
+};
+
 // Guards every queue, and the table of page-locked memory. Its holder never needs the GIL.
-inline std::recursive_mutex mutex;
+inline Mutex mutex;
 
 inline thread_local c10::DeviceIndex current_device = 0;
 inline thread_local std::array<c10::StreamId, kDevices> current_streams{};
@@ -53,12 +76,25 @@ class Queue {
 
   void run_until(int64_t position) {
     std::lock_guard lock(mutex);
-    while (started_ < position) {
+    while (started_ < position || (started_ == position && sleeping_)) {
+      if (sleeping_) {  // on another thread
+        mutex.sleep(0.001);
+        continue;
+      }
       auto work = std::move(waiting_.front());
       waiting_.pop_front();
       started_++;
       work();
     }
+  }
+
+  // A long kernel. As on a GPU, it holds up no launch and no recording of an event, which keep the GIL.
+  void launch_sleep(double seconds) {
+    launch([this, seconds] {
+      sleeping_ = true;
+      mutex.sleep(seconds);
+      sleeping_ = false;
+    });
   }
 
   void run() {
@@ -68,12 +104,13 @@ class Queue {
 
   bool idle() {
     std::lock_guard lock(mutex);
-    return waiting_.empty();
+    return waiting_.empty() && !sleeping_;
   }
 
  private:
   std::deque<std::function<void()>> waiting_;
   int64_t started_ = 0;
+  bool sleeping_ = false;
 };
 
 inline auto& queues = *new std::map<std::pair<c10::DeviceIndex, c10::StreamId>, Queue>;  // outlives every tensor
