@@ -16,6 +16,11 @@ _context = multiprocessing.get_context("forkserver")
 _context.set_forkserver_preload(["tests.support.preload"])
 
 
+def preload(*modules):
+    """Have the fork server import these too, so that no rank has to. Call it from a conftest, before the first rank."""
+    _context.set_forkserver_preload(["tests.support.preload", *modules])
+
+
 @dataclass
 class Outcome:
     value: object = None

@@ -1,0 +1,1 @@
+"""Tests that run in an environment of their own, by scripts/test-framework."""
