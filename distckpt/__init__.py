@@ -5,6 +5,7 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 from distckpt.redaction import redact_record
+from distckpt.version import __version__ as __version__
 
 if TYPE_CHECKING:
     from distckpt.checkpointer.pending import PendingSave as PendingSave

@@ -2,6 +2,8 @@
 
 python launch/train.py
 distckpt run --standalone --nproc-per-node 2 --max-restarts 3 launch/train.py --fsdp
+
+It takes its GPT from model.py beside it. For one file to copy, see example.py.
 """
 
 import argparse
@@ -71,9 +73,7 @@ def parallelize(model: GPT, fsdp: bool) -> torch.nn.Module:
         for block in model.blocks:
             fully_shard(block, mesh=mesh)
         return fully_shard(model, mesh=mesh)
-    # Without find_unused_parameters, DDP regroups its gradients after the first step of each start. From three ranks
-    # on, that changes the order of summation, and a resumed run differs in the last bits.
-    return DistributedDataParallel(model, find_unused_parameters=True) if dist.is_initialized() else model
+    return DistributedDataParallel(model) if dist.is_initialized() else model
 
 
 def report(save: distckpt.PendingSave) -> None:

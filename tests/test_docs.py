@@ -17,9 +17,7 @@ from tests.support.ranks import run_ranks
 from tests.support.training import assert_same
 
 ROOT = Path(__file__).parents[1]
-BLOCK = re.compile(
-    r"(<!-- (?:not run|run under torchrun) -->\s*)?^( *)```python\n(.*?)^\2```", re.MULTILINE | re.DOTALL
-)
+BLOCK = re.compile(r"(<!-- (?:not run|run with \w+) -->\s*)?^( *)```python\n(.*?)^\2```", re.MULTILINE | re.DOTALL)
 
 
 def blocks(text):
@@ -46,11 +44,8 @@ def test_the_examples_run(page, tmp_path):
 
 
 @pytest.mark.slow
-def test_the_guides_whole_example_resumes_bit_for_bit_under_torchrun(tmp_path):
-    (example,) = (
-        each for each in BLOCK.finditer((ROOT / "docs/guide.md").read_text()) if "torchrun" in (each[1] or "")
-    )
-    (tmp_path / "train.py").write_text(example[3])
+def test_a_copy_of_the_example_resumes_bit_for_bit_under_torchrun(tmp_path):
+    shutil.copy(ROOT / "example.py", tmp_path / "train.py")
     run = tmp_path / "checkpoints"
 
     def train():
@@ -67,7 +62,7 @@ def test_the_guides_whole_example_resumes_bit_for_bit_under_torchrun(tmp_path):
 
 
 def test_every_link_leads_somewhere():
-    pages = [ROOT / "README.md", *ROOT.glob("docs/*.md")]
+    pages = [*ROOT.glob("*.md"), *ROOT.glob("docs/*.md"), *ROOT.glob("benchmarks/*.md")]
     texts = {page: re.sub(r"(?ms)^ *```.*?^ *```", "", page.read_text()) for page in pages}
     broken = []
     for page, text in texts.items():

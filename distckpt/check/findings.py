@@ -6,6 +6,7 @@ from dataclasses import dataclass, field, replace
 
 from distckpt.comm import Group
 from distckpt.comm.ranks import describe
+from distckpt.version import __version__
 
 OK, WARNING, FAILED = "ok", "warning", "failed"
 
@@ -52,6 +53,7 @@ class Report:
     size: int | None  # of one checkpoint
     findings: dict[str, list[Finding]] = field(default_factory=dict)  # by subject, such as "directory"
     disks: list[Disk] = field(default_factory=list)
+    version: str = __version__
 
     @property
     def ok(self) -> bool:

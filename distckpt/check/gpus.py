@@ -25,10 +25,11 @@ from distckpt.sizes import format_size
 _ROWS = 2000  # of each matrix, which makes a state that takes more than one batch of copies
 _STEPS = 3  # the last is timed: the first two allocate, and check their own copies
 _REMEDY = "Do not train on this GPU with distckpt until that is explained: check the driver, and try another node."
+_NO_GPU = Finding("none", OK, "torch sees no GPU, so none was tried")
 
 
 def check_gpus(group: Group, hosts: list[Host]) -> list[Finding]:
-    """Collective. A host's ranks share out its GPUs. Without any, there is no finding."""
+    """Collective. A host's ranks share out its GPUs."""
     host = next(host for host in hosts if group.rank in host.ranks)
 
     def try_own() -> Iterator[Finding]:
@@ -37,7 +38,7 @@ def check_gpus(group: Group, hosts: list[Host]) -> list[Finding]:
             finding = group.with_timeout(partial(_try_gpu, torch.device("cuda", index)))
             yield replace(finding, name=f"{host.name} {finding.name}") if len(hosts) > 1 else finding
 
-    return gather(group, "try the GPUs", lambda: list(try_own()))
+    return gather(group, "try the GPUs", lambda: list(try_own())) or [_NO_GPU]
 
 
 def _try_gpu(device: torch.device) -> Finding:

@@ -133,8 +133,7 @@ class _Checker:
         # A second process on a GPU takes memory that a running job may need.
         if not any(each.name == "running job" for found in report.findings.values() for each in found):
             self._subject = "gpus"
-            if findings := check_gpus(self._group, self._hosts):
-                self._add(*findings)
+            self._add(*check_gpus(self._group, self._hosts))
         if "directory" in homes:
             copies = disks.default_copies(homes["directory"].run)
             if cost := estimate_cost(report, len(self._hosts), copies):

@@ -12,6 +12,7 @@ from distckpt.format.manifest import Commit
 from distckpt.run.labels import Metrics
 from distckpt.run.lineage import Lineage
 from distckpt.run.select import Ranking, step_number
+from distckpt.version import __version__
 
 
 @dataclass(frozen=True)
@@ -77,4 +78,5 @@ def agreed_commit(proposals: Gathered, lineage: Lineage, world: int, ranked_by: 
         entries=entries,
         given_up=lineage.given_up(entries),
         job=lineage.job,
+        written_by=__version__,
     )

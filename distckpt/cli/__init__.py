@@ -5,12 +5,14 @@ import os
 import signal
 import sys
 from collections.abc import Sequence
+from typing import Annotated
 
 import typer
 
 from distckpt.cli import checking, contents, copying, display, launching, releases, reporting, upkeep, verification
 from distckpt.cli.options import Command
 from distckpt.errors import CheckpointError
+from distckpt.version import __version__
 
 app = typer.Typer(help="Look at, check, tidy, move and release checkpoints.", add_completion=False)
 app.command("list", cls=Command)(contents.list_)
@@ -21,6 +23,19 @@ for command in (
 ):
     app.command(cls=Command)(command)
 app.command(cls=launching.Unparsed)(launching.run)
+
+
+def _print_version(asked: bool) -> None:
+    if asked:
+        print(f"distckpt {__version__}")
+        raise typer.Exit
+
+
+@app.callback()
+def _options(
+    version: Annotated[bool, typer.Option("--version", callback=_print_version, help="Print the version.")] = False,
+) -> None:
+    pass
 
 
 def run(arguments: Sequence[str]) -> int:

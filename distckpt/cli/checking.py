@@ -45,6 +45,7 @@ def _emit(locations: dict[str, str | None], report: "Report") -> None:
 
 
 def _print(locations: dict[str, str | None], report: "Report") -> None:
+    print(f"distckpt {report.version}\n")
     for subject, findings in report.findings.items():
         display.say(f"{subject} {locations.get(subject) or ''}".rstrip())
         for finding in findings:

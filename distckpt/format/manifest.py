@@ -104,6 +104,7 @@ class Commit:
     nonfinite: int | None = None  # how many of its objects' tensors hold a NaN or an infinity; None if unknown
     diverged: bool = False  # one of them is a parameter that was finite when training began
     job: Job | None = None
+    written_by: str | None = None  # distckpt's version
 
     @property
     def order(self) -> tuple[int, float, str]:
