@@ -13,6 +13,13 @@ from distckpt.run.select import Step, check_step
 
 MAX_LAUNCHERS = 16  # that a commit names. One of them must outlive a restart.
 _resumed: set[tuple[int, str]] = set()  # a pid, and a directory that this process has resumed
+_job_id: str | None = None
+
+
+def set_job_id(job_id: str) -> None:
+    """For a framework that restarts its workers itself. The id must stay across restarts, and be new for each job."""
+    global _job_id
+    _job_id = job_id
 
 
 @dataclass(frozen=True)
@@ -70,9 +77,10 @@ class Rollbacks:
 def _this_job() -> Job | None:
     """None if nothing would restart this process. torchrun's run id will not do, since it is the same at each start."""
     launcher, slurm_id = process.launcher(), os.environ.get("SLURM_JOB_ID")
-    if not (launcher or slurm_id):
+    if not (launcher or slurm_id or _job_id):
         return None
     names = [f"{pid_space()} {ProcessId.of(launcher.pid)}"] if launcher else []
+    names += [_job_id] if _job_id else []
     return Job(
         launchers=tuple(hashlib.sha256(name.encode()).hexdigest()[:16] for name in names),
         slurm_id=slurm_id and f"{os.environ.get('SLURM_CLUSTER_NAME', '')}/{slurm_id}",
