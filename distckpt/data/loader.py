@@ -14,8 +14,9 @@ from torch.utils.data import BatchSampler, DataLoader, IterableDataset, default_
 
 from distckpt.data.order import Rest, Sample, digest
 from distckpt.data.sampled import SampledOrder
+from distckpt.data.skips import Skips
 from distckpt.data.workers import Batches, start_worker, stop_signals_held
-from distckpt.errors import CheckpointError, StateMismatchError
+from distckpt.errors import CheckpointError, InvalidArgumentError, StateMismatchError
 from distckpt.values.generators import global_generators_kept
 
 logger = logging.getLogger("distckpt")
@@ -66,6 +67,8 @@ class ResumableLoader:
         self._stream: Iterator[Any] | None = None
         self._resumed_shuffle: dict[int, bool] = {}  # by epoch: one that has begun must end in the same order
         self._used = False  # since it was made or loaded
+        self._skips = Skips()
+        self._has_left_epoch = False  # by a skip, since the last batch
         batches = Batches(dataset, dataloader_options.pop("collate_fn", None) or default_collate)
         worker_init_fn = partial(start_worker, dataloader_options.pop("worker_init_fn", None))
         self._loader = DataLoader(
@@ -94,11 +97,39 @@ class ResumableLoader:
                 if self._stream is None:
                     self._stream = self._open(rest)
                 batch = next(self._stream)
-                self.position = rest.consume()
+                self.position, self._has_left_epoch = rest.consume(), False
+                self._skips.count_batch()
                 yield batch
+                if self._has_left_epoch:
+                    return
             self.roll_over()
         finally:
             self._stream = None
+
+    def skip(self, batches: int) -> None:
+        """Pass over the next batches without loading them, also into later epochs. Call it on every rank.
+
+        A call between `resume` and the first batch counts once: after a restart, the same call does nothing.
+        """
+        if isinstance(batches, bool) or not isinstance(batches, int | np.integer) or batches < 0:
+            raise InvalidArgumentError(f"skip takes a number of batches, 0 or more, not {batches!r}.")
+        if not batches:
+            return
+        if not self._skips.is_due(int(batches)):
+            if self._place()[0] == 0:
+                logger.warning("Not skipping %d batches again: the run did so before this restart", batches)
+            return
+        epoch, self._stream = self.epoch, None
+        for _ in range(batches):
+            self.roll_over()
+            if not (rest := self._remaining()).has_more():
+                raise CheckpointError(f"Epoch {self.epoch} has no batch to skip.")
+            self.position = rest.consume()
+        self._has_left_epoch |= self.epoch != epoch
+
+    def was_rolled_back(self) -> None:
+        """The manager calls this. The script's `skip` then counts anew."""
+        self._skips.forget()
 
     def roll_over(self) -> None:
         """Go on to the next epoch, if the last batch of this one has been handed out."""
@@ -112,10 +143,12 @@ class ResumableLoader:
         if self._sampled is not None:
             self._remaining()
             state |= {"rank": self._place()[0], "layout": self._layout(), "sampler": self._sampled.state_dict()}
+        if skips := self._skips.state_dict():
+            state["skips"] = skips
         return state
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        if set(state) not in (_KEYS, _KEYS | _SAMPLER_KEYS):
+        if set(state) - {"skips"} not in (_KEYS, _KEYS | _SAMPLER_KEYS):
             raise StateMismatchError(f"The saved state, with keys {list(state)}, is not a ResumableLoader's. {_SKIP}")
         if ("sampler" in state) != (self._sampled is not None):
             then, now = ("a", "none") if self._sampled is None else ("no", "one")
@@ -124,11 +157,15 @@ class ResumableLoader:
             raise StateMismatchError(
                 f"The data set had {state['length']} samples when it was saved and has {self._length} now. {_SKIP}"
             )
+        if self._skips.would_be_undone_by(state.get("skips", {})):
+            raise StateMismatchError("The saved position would undo loader.skip(): call that after resume().")
         if self._sampled is not None:
             self._sampled.load_state_dict(self._own_sampler_state(state), state["epoch"], state["position"])
         self.epoch, self.position = state["epoch"], state["position"]
         self._resumed_shuffle = {self.epoch: bool(state["shuffle"])} if self.position else {}
         self.use_seed(state["seed"])
+        self._skips.load_state_dict(state.get("skips", {}))
+        self._has_left_epoch = False
         self._used, self._stream = False, None  # what was prefetched belongs to the old position
 
     def turn(self) -> int | None:
