@@ -25,6 +25,7 @@ if TYPE_CHECKING:
     from distckpt.policy import Keep as Keep
     from distckpt.restore.checkpoint import Checkpoint as Checkpoint
     from distckpt.restore.checkpoint import open_checkpoint as open_checkpoint
+    from distckpt.restore.follow import follow as follow
     from distckpt.run.catalog import CheckpointInfo as CheckpointInfo
     from distckpt.run.run import list_checkpoints as list_checkpoints
     from distckpt.standalone import load_checkpoint as load_checkpoint
@@ -60,6 +61,7 @@ _HOMES = {
     "Keep": "policy",
     "Checkpoint": "restore.checkpoint",
     "open_checkpoint": "restore.checkpoint",
+    "follow": "restore.follow",
     "PendingSave": "checkpointer.pending",
     "register_type": "values.objects.registry",
     "PerRank": "state.wrappers",

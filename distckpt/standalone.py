@@ -76,7 +76,7 @@ def load_checkpoint(
         group.run_on_all("check the arguments", partial(_check_arguments, path, state))
         tracked = TrackedState(state, None, None, cluster.world, 1)
         tracked.stop_watching()
-        return loading.load(group, tracked, path, None, skip, rename)
+        return loading.load(group, tracked, path, None, skip, rename)[0]
 
 
 def start_save(

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING
 from distckpt.checkpointer import process
 from distckpt.checkpointer.directory import open_run
 from distckpt.checkpointer.divergence import Divergences
-from distckpt.checkpointer.metrics import MetricsInbox, plain_metrics
+from distckpt.checkpointer.metrics import MetricsInbox
 from distckpt.checkpointer.mirror import Mirror, MirrorRequest
 from distckpt.checkpointer.options import Options
 from distckpt.checkpointer.pending import Committed, PendingSave
@@ -33,6 +33,7 @@ from distckpt.run.folder import step_folder
 from distckpt.run.lineage import Lineage, new_run_id
 from distckpt.run.locks import take_directory
 from distckpt.run.run import DIRECTORY, MIRROR, Location
+from distckpt.run.scores import plain_metrics
 from distckpt.run.select import step_number
 from distckpt.save.memory import Buffer
 from distckpt.save.ownership import Ownership

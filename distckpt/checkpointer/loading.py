@@ -10,6 +10,8 @@ from typing import Any
 from distckpt.checkpointer.tracked import TrackedState
 from distckpt.comm import Group
 from distckpt.errors import CheckpointNotFoundError, InvalidArgumentError
+from distckpt.format.manifest import Origin
+from distckpt.redaction import public_url, redact
 from distckpt.restore.lazy import peek_entry
 from distckpt.restore.offer import OwnCheckpoint
 from distckpt.run.run import Location, Run, is_checkpoint
@@ -51,8 +53,8 @@ def load(
     step: object,
     skip: Iterable[str],
     rename: Mapping[str, str] | None,
-) -> int:
-    """From another run, or from a checkpoint that something else wrote. Returns the step that it names."""
+) -> tuple[int, Origin | None]:
+    """From another run, or from a checkpoint that something else wrote. Returns the step that it names, and the run."""
     step, skipped = _agreed_step(group, step), entry_names(skip)
     if group.on_any_rank("is it a run", lambda: not is_fetched(source) and is_checkpoint(source)):
         run = Run.discover(group, group.run_on_all("open the source", partial(open_storage, source)))
@@ -60,10 +62,11 @@ def load(
         found = find(run, step, None, lambda stored: load_one(OtherRunsCheckpoint(stored, os.fspath(source))))
         if not found.commit:
             raise CheckpointNotFoundError(f"{source} has no committed checkpoint")
-        return found.commit.step
+        commit, location = found.commit, redact(public_url(run.places[0].url))
+        return commit.step, Origin(location, commit.run, commit.step)
     if step is not None:
         raise CheckpointNotFoundError(f"{source} is not a distckpt run, so it has no step {step!r} to choose")
-    return import_state(state.loader, state.entries, source, skip=skipped, group=group, rename=rename)
+    return import_state(state.loader, state.entries, source, skip=skipped, group=group, rename=rename), None
 
 
 def peek(run: Run, entry: str, default: object, ranked_by: Ranking | None) -> Any:

@@ -1,43 +1,13 @@
 """Metrics, from whichever rank has them, whether they come with a save or later."""
 
 import logging
-import numbers
-import re
-from collections.abc import Collection, Mapping
-from contextlib import suppress
+from collections.abc import Collection
 from dataclasses import dataclass
 
 from distckpt.comm import Gathered
 from distckpt.comm.ranks import has, lowest
-from distckpt.errors import InvalidArgumentError
 from distckpt.run.labels import Metrics, MetricsByStep, merged
-
-_SYNONYMS = dict.fromkeys(("valid", "validation", "eval", "evaluation", "dev"), "val") | {"accuracy": "acc"}
-
-
-def plain_metrics(metrics: object) -> Metrics:
-    if not isinstance(metrics, Mapping):
-        raise InvalidArgumentError(f"metrics must map names to numbers, not be a {type(metrics).__name__}")
-    plain = {}
-    for name, value in metrics.items():
-        with suppress(AttributeError, RuntimeError, ValueError):
-            value = value.item()
-        if not isinstance(name, str) or not isinstance(value, numbers.Real):
-            raise InvalidArgumentError(
-                f"the metric {name!r} must be a number or a one-element tensor, not {value!r:.80}"
-            )
-        plain[name] = float(value)
-    return plain
-
-
-def nearly_matches(name: str, wanted: str) -> bool:
-    """Whether two names differ only in spelling. `train_loss` is no misspelt `val_loss`, nor `val_mae` a `val_mse`."""
-
-    def spellings(text: str) -> set[str]:
-        words = [_SYNONYMS.get(word, word) for word in re.findall(r"[^\W_]+", text.lower())]
-        return {re.sub(r"([a-z])\1", r"\1", "".join(each)) for each in (words, sorted(words))}
-
-    return bool(spellings(name) & spellings(wanted))
+from distckpt.run.scores import refuse_misspelt
 
 
 @dataclass(frozen=True)
@@ -109,11 +79,7 @@ class MetricsInbox:
         self._has_seen_it |= wanted in names
         if not wanted or self._has_seen_it:
             return
-        for name in names:
-            if name not in self._other_names and isinstance(name, str) and nearly_matches(name, wanted):
-                raise InvalidArgumentError(
-                    f"the metrics have {name!r}, but the best checkpoint is kept by {wanted!r}: use one name for both"
-                )
+        refuse_misspelt([name for name in names if name not in self._other_names], wanted)
         self._other_names = set(names)
 
     def check(self, step: int, metrics: Metrics) -> None:

@@ -19,7 +19,7 @@ from distckpt.policy import Keep, protected
 from distckpt.run.catalog import Catalog
 from distckpt.run.first_save import mark_first_save
 from distckpt.run.folder import step_folder
-from distckpt.run.garbage import collect_garbage
+from distckpt.run.garbage import collect_garbage, survey_holds
 from distckpt.run.labels import sync_labels
 from distckpt.run.lineage import Lineage
 from distckpt.run.locks import commit_lock
@@ -104,10 +104,10 @@ class Mirror:
         self._last_round = self._thread.submit(self._round)
         return self._last_round
 
-    def restart(self, lineage: Lineage, damaged: Damage) -> None:
+    def restart(self, lineage: Lineage, damaged: Damage, *, has_new_labels: bool) -> None:
         """After a resume. `damaged` is what reading the head has found, and is repaired now."""
         self._thread.submit(partial(self._restart, lineage, dict(damaged)))
-        if damaged:
+        if damaged or has_new_labels:
             self.request(MirrorRequest(lineage))
 
     def check_soon(self, lineage: Lineage) -> None:
@@ -189,6 +189,7 @@ class Mirror:
                     failures[commit.id] = commit, error  # the others can still go up
         self.leases.release()
 
+        holds = survey_holds(self._run, self._keep)
         catalog = self._run.survey_folders(catalog.names)
         sync_labels(self._remote, catalog)
         head = lineage.head if lineage.has_saved else None
@@ -204,7 +205,7 @@ class Mirror:
                 log.warning("Step %d is damaged, and cannot be mirrored or repaired: %s", commit.step, reason)
         if head:
             self._history = collect_garbage(
-                self._run, MIRROR, catalog, lineage=lineage, keep=self._keep, history=self._history
+                self._run, MIRROR, catalog, lineage=lineage, keep=self._keep, history=self._history, holds=holds
             )
 
     def _synchronize(self, catalog: Catalog, commit: Commit, lineage: Lineage, unchanged: frozenset[str]) -> None:

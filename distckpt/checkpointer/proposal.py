@@ -78,5 +78,7 @@ def agreed_commit(proposals: Gathered, lineage: Lineage, world: int, ranked_by: 
         entries=entries,
         given_up=lineage.given_up(entries),
         job=lineage.job,
+        origin=lineage.origin,
+        rollback=lineage.rollback,
         written_by=__version__,
     )

@@ -11,6 +11,7 @@ from typing import Any
 from distckpt.checkpointer import loading, saving
 from distckpt.checkpointer.core import Checkpointer, Phase
 from distckpt.checkpointer.tracked import TrackedState
+from distckpt.data import ResumableLoader
 from distckpt.errors import (
     CheckpointError,
     DivergedError,
@@ -22,6 +23,7 @@ from distckpt.run.lineage import new_run_id
 from distckpt.run.locks import take_directory
 from distckpt.run.run import Location, Run
 from distckpt.snapshots.recovery import Recovered
+from distckpt.state.optim.parameters import all_objects
 from distckpt.values.generators import RNG
 
 log = logging.getLogger("distckpt")
@@ -47,11 +49,14 @@ def resume(attempt: Checkpointer, state: TrackedState, step: object, skip: Itera
         attempt.staging.restart(info.step if info else 0, found.catalog, snapshot)
         latest = snapshot.commit if snapshot else next(reversed(found.catalog.all_commits), None)
         _note_resume(attempt, state, snapshot.commit if snapshot else found.commit, latest, skip)
+        is_by_step = step is not None and found.commit is not None and found.commit != latest
+        if not snapshot and (is_by_step or found.catalog.rollback or attempt.lock):
+            _tell_loaders_of_rollback(state)
         attempt.began = time.monotonic()
         attempt.trigger.was_resumed(info.step if info else 0)
         attempt.writer.start_repairs(found.catalog, attempt.lineage, found.damaged)
         if attempt.mirror:
-            attempt.mirror.restart(attempt.lineage, found.damaged)
+            attempt.mirror.restart(attempt.lineage, found.damaged, has_new_labels=found.catalog.rollback is not None)
     return info
 
 
@@ -64,7 +69,9 @@ def load(
     rename: Mapping[str, str] | None,
 ) -> int:
     with attempt.call("load()"), _loading(attempt, state):
-        loaded = loading.load(attempt.group, state, source, step, skip, rename)
+        loaded, origin = loading.load(attempt.group, state, source, step, skip, rename)
+        if origin and origin.run != attempt.lineage.run:
+            attempt.lineage = replace(attempt.lineage, origin=origin)
         attempt.group.run_on_all("look at the parameters", partial(state.divergence.was_resumed, loaded=True))
         attempt.monitor.resumed(loaded, redact(source), "other", attempt.lineage)
     return loaded
@@ -122,6 +129,12 @@ def _note_resume(
     is_finite = resumed is not None and resumed.nonfinite == 0 and set(skip) <= {RNG}
     look = partial(state.divergence.was_resumed, loaded=resumed is not None, known_finite=is_finite)
     attempt.group.run_on_all("look at the parameters", look)
+
+
+def _tell_loaders_of_rollback(state: TrackedState) -> None:
+    for _, _, obj in all_objects(state.entries):
+        if isinstance(obj, ResumableLoader):
+            obj.was_rolled_back()
 
 
 def _save_sound_snapshot(attempt: Checkpointer, state: TrackedState) -> None:

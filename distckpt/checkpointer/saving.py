@@ -7,7 +7,6 @@ from functools import partial
 
 from distckpt.checkpointer import process
 from distckpt.checkpointer.core import Checkpointer, Phase, is_running
-from distckpt.checkpointer.metrics import plain_metrics
 from distckpt.checkpointer.pending import Committed, PendingSave
 from distckpt.checkpointer.proposal import agreed_commit, propose
 from distckpt.checkpointer.tracked import TrackedState
@@ -18,6 +17,7 @@ from distckpt.errors import (
     InterruptedSaveError,
 )
 from distckpt.monitor.monitor import Monitor
+from distckpt.run.scores import plain_metrics
 from distckpt.save.shards import Draft
 from distckpt.state.capture import CapturedState, capture
 from distckpt.state.models.frozen import FrozenChange, changes_in, save_from_now_on

@@ -21,7 +21,7 @@ from distckpt.policy import Keep
 from distckpt.run.catalog import Catalog
 from distckpt.run.first_save import mark_first_save
 from distckpt.run.folder import step_folder
-from distckpt.run.garbage import collect_garbage, delete_orphans
+from distckpt.run.garbage import collect_garbage, delete_orphans, survey_holds
 from distckpt.run.labels import MetricsByStep, merged, relabeled, sync_labels, with_lag, write_labels
 from distckpt.run.lineage import Lineage
 from distckpt.run.replicate import Goal, needs_replication, replicate
@@ -261,6 +261,7 @@ class WriterThread:
         # Only a commit of this job shows that a rollback is meant. A job that only reads removes nothing.
         head = lineage.head if lineage.has_saved else None
         try:
+            holds = survey_holds(run, self._keep) if head else []
             catalog = survey()
             if head:
                 lineage.check_directory(catalog, run.storage.url)
@@ -277,6 +278,7 @@ class WriterThread:
                     lineage=lineage,
                     keep=self._keep,
                     history=self._history,
+                    holds=holds,
                     reserve=partial(self._mirror.leases.reserve, run.group) if self._mirror else None,
                     should_yield=self._yield_garbage_collection,
                     on_pruned=partial(self._monitor.emit, "pruned"),

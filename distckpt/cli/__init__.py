@@ -18,7 +18,7 @@ app = typer.Typer(help="Look at, check, tidy, move and release checkpoints.", ad
 app.command("list", cls=Command)(contents.list_)
 for command in (
     *(contents.show, verification.verify, contents.diff, checking.check, reporting.report),
-    *(upkeep.prune, upkeep.pin, upkeep.unpin, copying.copy, upkeep.request),
+    *(upkeep.prune, upkeep.pin, upkeep.unpin, upkeep.rollback, copying.copy, upkeep.request),
     *(releases.export, releases.publish, releases.gather),
 ):
     app.command(cls=Command)(command)

@@ -65,6 +65,8 @@ def list_(folders: Folders, json: Json = False) -> None:
         display.say(f"{view.run.where} is not a run folder, but holds {len(runs)}: name one to list its checkpoints")
     elif not rows:
         display.say(f"{view.run.where} holds no checkpoint")
+    if origin := next((each["origin"] for each in [*checkpoints, *snapshots] if each["resume"]), None):
+        display.say(_forked_from(origin))
     for path in set_aside:
         display.say(f"a pinned checkpoint whose step was saved anew is kept in {path}")
     for each in waiting:
@@ -111,7 +113,12 @@ def _newest(run: dict[str, Any]) -> tuple[object, str]:
 
 def _summary(view: View, commit: Commit) -> dict[str, Any]:
     info = view.run.info(view.catalog, commit)
-    return {**vars(info), "created": info.created.isoformat(), "age": round(time.time() - commit.created, 3)}
+    age, origin = round(time.time() - commit.created, 3), info.origin and vars(info.origin)
+    return {**vars(info), "created": info.created.isoformat(), "age": age, "origin": origin}
+
+
+def _forked_from(origin: dict[str, Any]) -> str:
+    return f"forked from step {origin['step']} of {origin['location']}"
 
 
 def _checkpoint_status(each: dict[str, Any], has_snapshot: bool) -> str:
@@ -160,6 +167,8 @@ def show(
         pinned = " pinned" if about["pinned"] else ""
         facts = f"step {about['step']}, saved {display.age(about['age'])} ago by {about['world_size']} rank(s)"
         display.say(f"{facts}{pinned and ','}{pinned}  {display.scores(about['metrics'])}".rstrip())
+        if about["origin"]:
+            display.say(_forked_from(about["origin"]))
     print()
     rows: list[Any] = [(each["name"], each["tensors"], display.size(each["nbytes"])) for each in found["entries"]]
     display.table(["entry", ">tensors", ">size"], rows)

@@ -8,7 +8,7 @@ from typer import Argument, Exit, Option
 
 from distckpt.cli import display
 from distckpt.cli.options import Direction, Dtype, Entry, Json, Metric, Mode, Rank, Sources, Step
-from distckpt.cli.view import step_number
+from distckpt.cli.view import View, step_number
 
 
 class Format(str, Enum):
@@ -22,6 +22,7 @@ def export(
     step: Step = None,
     metric: Metric = None,
     mode: Mode = None,
+    average: Annotated[int | None, Option(min=1, metavar="N", help="The mean of the last N, up to --step.")] = None,
     entry: Entry = None,
     dtype: Dtype = None,
     max_shard_size: Annotated[str, Option(metavar="SIZE", help="The most that one file of a folder holds.")] = "5GB",
@@ -32,12 +33,15 @@ def export(
 ) -> None:
     """Write one entry's weights as Hugging Face safetensors, or as a .pth."""
     from distckpt.publish import export
+    from distckpt.publish.average import commits_to_average
 
     number = step_number(sources, step, metric, mode)
+    steps = [commit.step for commit in commits_to_average(View.of(sources).run, number, average)] if average else []
     with display.progress("exporting") as report:
         files = export(
             *(sources, out),
-            step=number,
+            step=steps[-1] if steps else number,
+            average=average,
             entry=entry,
             dtype=dtype,
             max_shard_size=max_shard_size,
@@ -47,7 +51,9 @@ def export(
             progress=report,
         )
     if json:
-        return display.emit({"files": [_describe(file) for file in files]})
+        return display.emit({"files": [_describe(file) for file in files]} | ({"averaged": steps} if steps else {}))
+    if steps:
+        display.say(f"the mean of steps {', '.join(map(str, steps))}")
     display.table(["file", ">size"], [(file, display.size(file.stat().st_size)) for file in files])
 
 

@@ -1,5 +1,6 @@
-"""The commands that change a run folder: prune, pin, unpin and request."""
+"""The commands that change a run folder: prune, pin, unpin, rollback and request."""
 
+import time
 from enum import Enum
 from typing import Annotated
 
@@ -10,9 +11,12 @@ from distckpt.cli.options import DryRun, Folders, Json, Metric, Mode, Step
 from distckpt.cli.view import View, split_step_folder
 from distckpt.errors import CheckpointNotFoundError
 from distckpt.format.manifest import Commit
+from distckpt.monitor.attempts import read_attempts
+from distckpt.monitor.liveness import is_running
 from distckpt.policy import Keep
 from distckpt.run import garbage, requests
 from distckpt.run.labels import set_pin
+from distckpt.run.rollback import job_is_running, roll_back, rolled_back
 from distckpt.storage import Storage, open_storage
 
 
@@ -76,6 +80,39 @@ def _label(view: View, commit: Commit, pinned: bool, dry_run: bool, json: bool) 
     if json:
         return display.emit({"step": commit.step, "pinned": pinned, "dry_run": dry_run})
     display.say(f"step {commit.step} {'would be' if dry_run else 'is'} {'pinned' if pinned else 'not pinned'}")
+
+
+def rollback(
+    folders: Folders,
+    step: Annotated[str, Option(metavar="N|best", help="The checkpoint to go on from.")],
+    metric: Metric = None,
+    mode: Mode = None,
+    dry_run: DryRun = False,
+    json: Json = False,
+) -> None:
+    """Make a checkpoint the one that the next job resumes, in place of all newer checkpoints and snapshots."""
+    view = View.of(folders)
+    target = view.choose(step, metric, mode)
+    catalog = rolled_back(view.catalog, target)
+    if not dry_run:
+        _refuse_job_in_bucket(view)
+        catalog = roll_back(view.run, target)
+    if not catalog.is_whole(target):
+        display.complain(
+            "warning", f"step {target.step} lacks files here, and is resumed only if other nodes have them"
+        )
+    passed = [each.step for each in catalog.commits if catalog.is_rolled_back(each) and each.sequence > target.sequence]
+    if json:
+        return display.emit({"step": target.step, "rolled_back": passed, "dry_run": dry_run})
+    over = f", and pass over steps {', '.join(map(str, passed))}" if passed else ""
+    display.say(f"the next job {'would' if dry_run else 'will'} resume step {target.step}{over}")
+
+
+def _refuse_job_in_bucket(view: View) -> None:
+    """A bucket has no lock, so the record that a job keeps of its attempt has to tell."""
+    for storage in (folder.storage for folder in view.run.folders.values() if "://" in folder.storage.url):
+        if any(not each.ending and is_running(each, time.time()) for each in read_attempts([storage])):
+            raise job_is_running(storage.url)
 
 
 class Wish(str, Enum):

@@ -14,6 +14,14 @@ _UNWRITTEN, _DAMAGED = -1, 0  # revisions that no file has
 
 
 @dataclass(frozen=True)
+class Rollback:
+    """What `distckpt rollback` has decided. It holds until a job commits again."""
+
+    number: int  # nanoseconds since 1970, and later than each commit and rollback that it saw
+    abandoned: tuple[tuple[int, int], ...]  # inclusive ranges of sequences. The last has no end.
+
+
+@dataclass(frozen=True)
 class Labels:
     """A checkpoint's pin, its metrics, and whether a rollback passed over it."""
 
@@ -24,6 +32,7 @@ class Labels:
     abandoned: bool  # consulted only if the manifest that says so is unreadable
     pin_revision: int | None = None  # of the last pin or unpin: 0 if there was none. None stands for `revision`.
     lag: int = 0  # the most steps by which a score of this run has come late
+    rollback: Rollback | None = None  # the latest that went back to this checkpoint, or over it
 
     @staticmethod
     def of(commit: Commit) -> "Labels":
@@ -59,6 +68,9 @@ class Labels:
     def with_lag(self, lag: int) -> "Labels":
         return replace(self.with_metrics({}, abandoned=self.abandoned), lag=lag)
 
+    def with_rollback(self, rollback: Rollback, *, abandoned: bool) -> "Labels":
+        return replace(self.with_metrics({}, abandoned=abandoned), rollback=rollback)
+
     def _next_revision(self) -> int:
         return max(self.revision + 1, time.time_ns())
 
@@ -68,8 +80,18 @@ def merge_labels(copies: Iterable[Labels]) -> Labels:
     ordered = sorted(copies, key=lambda labels: labels.revision)
     last_pin = max(ordered, key=lambda labels: (_pin_revision(labels), labels.revision))
     metrics = {name: value for labels in ordered for name, value in labels.metrics.items()}
-    lag = max(labels.lag for labels in ordered)
-    return replace(ordered[-1], metrics=metrics, pinned=last_pin.pinned, pin_revision=_pin_revision(last_pin), lag=lag)
+    return replace(
+        ordered[-1],
+        metrics=metrics,
+        pinned=last_pin.pinned,
+        pin_revision=_pin_revision(last_pin),
+        lag=max(labels.lag for labels in ordered),
+        rollback=last_rollback(ordered),
+    )
+
+
+def last_rollback(labels: Iterable[Labels]) -> Rollback | None:
+    return max((each.rollback for each in labels if each.rollback), key=lambda rollback: rollback.number, default=None)
 
 
 def dump_labels(labels: Labels) -> bytes:

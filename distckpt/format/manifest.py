@@ -81,6 +81,15 @@ class Job:
 
 
 @dataclass(frozen=True)
+class Origin:
+    """The checkpoint of another run that a run was forked from."""
+
+    location: str  # without credentials
+    run: str
+    step: int
+
+
+@dataclass(frozen=True)
 class Commit:
     """The small part of a manifest: enough to choose among checkpoints."""
 
@@ -104,6 +113,8 @@ class Commit:
     nonfinite: int | None = None  # how many of its objects' tensors hold a NaN or an infinity; None if unknown
     diverged: bool = False  # one of them is a parameter that was finite when training began
     job: Job | None = None
+    origin: Origin | None = None
+    rollback: int = 0  # the number of the last `distckpt rollback` that its job knew of
     written_by: str | None = None  # distckpt's version
 
     @property

@@ -27,6 +27,7 @@ class SnapshotNote:
     retained: tuple[str, ...]  # older snapshots that other nodes have a copy of, or are being sent
     keepers: int  # how many hold its parts
     recorded: tuple[tuple[int, dict[str, float]], ...]  # by step, what `record` was given and no disk has yet
+    rollback: int = 0  # as in its commit
 
     @property
     def folder(self) -> str:

@@ -5,7 +5,7 @@ import json
 import logging
 import os
 from collections.abc import Callable, Mapping, Sequence
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from pathlib import Path
 from typing import Any
 
@@ -14,11 +14,12 @@ import torch
 from distckpt.errors import CheckpointError
 from distckpt.libraries.folders import ModelFolder
 from distckpt.libraries.peft import ADAPTER_CONFIG
-from distckpt.publish.contents import ExportContents, plan_contents, read_config
+from distckpt.publish.average import averaged
+from distckpt.publish.contents import ExportContents, Settings, plan_contents, read_config
 from distckpt.publish.earlier import LISTING, EarlierExport
 from distckpt.publish.folder import plan_switch, split, write_shards
 from distckpt.publish.output import Rename, in_the_way, install, local_path, require_room, staging
-from distckpt.publish.sources import Location, Step, as_list, open_any, read_state, select
+from distckpt.publish.sources import Location, Selection, Step, as_list, open_any, read_state, select
 from distckpt.publish.tokenizer import kept_tokenizer
 from distckpt.publish.writers import Weight, is_ours, total_size, write_pth, write_safetensors
 from distckpt.sizes import parse_size
@@ -43,6 +44,7 @@ def export(
     out: Location,
     *,
     step: Step = None,
+    average: int | None = None,
     entry: str | None = None,
     dtype: torch.dtype | str | None = None,
     max_shard_size: int | str = "5GB",
@@ -56,7 +58,7 @@ def export(
     A run of a transformers, PEFT or sentence-transformers model gives the folder that its `save_pretrained` would.
     `config`, a path or a dict, takes the place of the run's own. `trained_only` accepts a checkpoint from which
     `Trainable` left weights out, and writes the rest under the model's own names. `rank` takes that rank's values
-    where the ranks had different ones.
+    where the ranks had different ones. `average=N` writes the mean of the checkpoint and the N - 1 that led to it.
 
     Returns the files that were written. An earlier export in the same place is replaced; other files are never
     touched.
@@ -68,18 +70,32 @@ def export(
     if is_file and target.exists() and not is_ours(target):
         raise in_the_way(target)
     settings = None if config is None else read_config(config, dtype)
-    opened = open_any(source, step, rank)
-    selection = select(opened, entry)
-    if not trained_only:
-        selection.require_whole()
-    if is_file:
-        weights = _weights(selection.state, dtype, progress)
-        with staging(target.parent) as stage:
-            require_room(stage, total_size(weights))
-            WRITERS[target.suffix](stage / target.name, weights)
-            install(stage, target.parent, [Rename(target.name, target.name)])
-        return [target]
+    with ExitStack() as stack:
+        if average is None:
+            opened = open_any(source, step, rank)
+            selection, is_run = select(opened, entry), opened.format == "distckpt"
+        else:
+            selection, is_run = stack.enter_context(averaged(source, step, average, entry, rank, dtype)), True
+        if not trained_only:
+            selection.require_whole()
+        if is_file:
+            return _export_file(target, _weights(selection.state, dtype, progress))
+        model = _lay_out(selection, entry, dtype, settings, trained_only)
+        tokenizer = kept_tokenizer(as_list(source)) if is_run else {}
+        return _export_folder(target, model, settings, tokenizer, limit, dtype, progress)
 
+
+def _export_file(target: Path, weights: dict[str, Weight]) -> list[Path]:
+    with staging(target.parent) as stage:
+        require_room(stage, total_size(weights))
+        WRITERS[target.suffix](stage / target.name, weights)
+        install(stage, target.parent, [Rename(target.name, target.name)])
+    return [target]
+
+
+def _lay_out(
+    selection: Selection, entry: str | None, dtype: torch.dtype | None, settings: Settings | None, trained_only: bool
+) -> ModelFolder:
     if selection.models and "" not in selection.models:
         inner = ".".join(filter(None, [entry, next(iter(selection.models))[:-1]]))
         log.warning("from_pretrained will not load these weights, which only contain its model: the entry %r", inner)
@@ -87,7 +103,18 @@ def export(
     model = ModelFolder(selection.state) if trained_only else selection.lay_out(dtype, settings)
     if not model.state and not model.weight_files:
         raise CheckpointError(_NO_TENSORS)
-    tokenizer = kept_tokenizer(as_list(source)) if opened.format == "distckpt" else {}
+    return model
+
+
+def _export_folder(
+    target: Path,
+    model: ModelFolder,
+    settings: Settings | None,
+    tokenizer: Mapping[str, bytes],
+    limit: int,
+    dtype: torch.dtype | None,
+    progress: Progress | None,
+) -> list[Path]:
     with staging(target) as stage:
         earlier = EarlierExport.in_folder(target)
         contents = plan_contents(target, model, settings, tokenizer, earlier)

@@ -1,12 +1,14 @@
 """One checkpoint, opened by one process with no process group."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 from distckpt.errors import CheckpointNotFoundError, CorruptCheckpointError, InvalidArgumentError
 from distckpt.format.nodes import Node
 from distckpt.restore.lazy import LoneReader
 from distckpt.run.run import Location, Run
+from distckpt.run.scores import plain_metrics, record_scores
 from distckpt.run.select import Step, check_step, open_stored
 from distckpt.run.stored import StoredCheckpoint
 from distckpt.run.verify import verify
@@ -36,6 +38,13 @@ class Checkpoint:
     def lazy(self, entry: str) -> Any:
         """Like `read`, with a LazyTensor for each tensor. Values of registered types stay in their encoded form."""
         return self._reader.lazy({entry: self._tree(entry)})[entry]
+
+    def record(self, metrics: Mapping[str, float]) -> None:
+        """Add metrics to it on disk, where a running job's `Keep(best=...)` finds them."""
+        plain = plain_metrics(metrics)
+        with self._reader.reading():
+            record_scores(self._stored.run, self._stored.commit, plain)
+            self.info = replace(self.info, metrics=self.info.metrics | plain)
 
     def verify(self) -> None:
         """Check every byte of every copy. Raises CorruptCheckpointError, naming each damaged or missing file."""

@@ -3,10 +3,11 @@
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
 from datetime import datetime, timezone
+from functools import cached_property
 
 from distckpt.errors import CheckpointError, CheckpointNotFoundError, CorruptCheckpointError
-from distckpt.format.labels import Labels, merge_labels
-from distckpt.format.manifest import Commit
+from distckpt.format.labels import Labels, Rollback, last_rollback, merge_labels
+from distckpt.format.manifest import Commit, Origin
 from distckpt.run.folder import Listing, step_folder
 
 
@@ -22,7 +23,8 @@ class CheckpointInfo:
     metrics: dict[str, float]
     pinned: bool
     diverged: bool = False  # a parameter had turned NaN or infinite
-    rolled_back: bool = False  # the run has since gone on from an earlier checkpoint
+    rolled_back: bool = False  # the run has since gone back to an earlier checkpoint
+    origin: Origin | None = None  # of a fork: the `location` and the `step` that it was loaded from
 
     @staticmethod
     def of(commit: Commit, path: str, *, rolled_back: bool = False) -> "CheckpointInfo":
@@ -36,6 +38,7 @@ class CheckpointInfo:
             pinned=commit.pinned,
             diverged=commit.diverged,
             rolled_back=rolled_back,
+            origin=commit.origin,
         )
 
 
@@ -107,6 +110,30 @@ class Catalog:
     def is_whole(self, commit: Commit) -> bool:
         return all(self.holders(commit))
 
+    @property
+    def highest_rollback(self) -> int:
+        """The highest number of a `distckpt rollback` in any labels or commit, whether or not it took effect."""
+        last = last_rollback(self.labels.values())
+        return max(last.number if last else 0, self.heeded_rollback)
+
+    @cached_property
+    def rollback(self) -> Rollback | None:
+        """The `distckpt rollback` that no commit has followed yet.
+
+        It is void if a job that could not see it has trained on. Nor does it hide all that a folder has, as when a
+        checkpoint that it passed over is opened by its step folder, or was copied.
+        """
+        last = last_rollback(self.labels.values())
+        if not last or (newest := self.all_commits[-1]).rollback >= last.number or newest.created * 1e9 > last.number:
+            return None
+        hides_all = all(_is_among(last.abandoned, commit) for commit in self.all_commits)
+        return None if hides_all and not self.problems else last
+
+    @property
+    def heeded_rollback(self) -> int:
+        """The number of the last `distckpt rollback` that took effect."""
+        return self.rollback.number if self.rollback else self.all_commits[-1].rollback if self.all_commits else 0
+
     def line(self) -> list[Commit]:
         """What a resume may take, newest first: never a commit that has diverged, or that a rollback abandoned."""
         self.check_readable()
@@ -117,7 +144,7 @@ class Catalog:
                 f"the directory holds checkpoints of {len(runs)} different runs, which end at steps {steps}: "
                 "name a step, or move one run's step folders away"
             )
-        commits = self.all_commits[::-1]
+        commits = self._not_rolled_back_by_command()[::-1]
         while self.problems and commits and self.labels[commits[0].id].abandoned:
             commits.pop(0)
         passed_over = {commit.id for commit in self.rivals()}
@@ -131,9 +158,9 @@ class Catalog:
 
     def rivals(self) -> list[Commit]:
         """Commits that the newest one's line never knew, made on disks that were apart from it."""
-        by_id = {commit.id: commit for commit in self.all_commits}
+        by_id = {commit.id: commit for commit in self._not_rolled_back_by_command()}
         ours: dict[int, str | None] = {}
-        link = head = self.all_commits[-1] if self.all_commits else None
+        link = head = next(reversed(self._not_rolled_back_by_command()), None)
         while link and by_id.pop(link.id, None):
             ours[link.sequence], ours[link.sequence - 1] = link.id, link.parent
             link = by_id.get(link.parent or "")
@@ -145,7 +172,12 @@ class Catalog:
 
     def is_rolled_back(self, commit: Commit) -> bool:
         newest = self.all_commits[-1]
-        return newest.run == commit.run and abandons(newest, commit)
+        return newest.run == commit.run and _is_among((self.rollback or newest).abandoned, commit)
+
+    def _not_rolled_back_by_command(self) -> list[Commit]:
+        if not self.rollback:
+            return self.all_commits
+        return [commit for commit in self.all_commits if not _is_among(self.rollback.abandoned, commit)]
 
     def at_step(self, step: int, where: str) -> list[Commit]:
         """The commits of a step, newest first."""
@@ -161,4 +193,8 @@ class Catalog:
 
 def abandons(head: Commit, other: Commit) -> bool:
     """Whether the line that leads to `head` was rolled back over `other`."""
-    return any(first <= other.sequence <= last for first, last in head.abandoned)
+    return _is_among(head.abandoned, other)
+
+
+def _is_among(ranges: Sequence[tuple[int, int]], commit: Commit) -> bool:
+    return any(first <= commit.sequence <= last for first, last in ranges)

@@ -5,11 +5,12 @@ from collections.abc import Callable, Collection, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 
-from distckpt.errors import CheckpointError
+from distckpt.errors import CheckpointError, UnreachableError
 from distckpt.format.manifest import Commit
 from distckpt.policy import Keep
 from distckpt.run.catalog import Catalog
 from distckpt.run.folder import MANIFEST, StepFolder, inside, shard_name, step_folder
+from distckpt.run.holds import Hold, held, holds_in
 from distckpt.run.labels import set_aside_if_pinned
 from distckpt.run.lineage import Lineage
 from distckpt.run.retention import History, Record, expired
@@ -21,6 +22,20 @@ class _NotRemoved:
     reason: str
 
 
+def survey_holds(run: Run, keep: Keep | None) -> list[Hold]:
+    """Collective. Call it before the labels are surveyed: a follower lets go only after it has given its score."""
+    if keep is None or keep.keeps_all:
+        return []
+
+    def look() -> list[Hold]:
+        try:
+            return [hold for disk in run.led_disks for hold in holds_in(run.folders[disk].storage)]
+        except OSError as error:
+            raise UnreachableError(f"cannot list the readers' holds in {run.where}: {error}") from error
+
+    return run.group.all_gather("list the holds", lambda: run.group.with_timeout(look)).distinct(Hold)
+
+
 def collect_garbage(
     run: Run,
     tier: int,
@@ -29,6 +44,7 @@ def collect_garbage(
     lineage: Lineage,
     keep: Keep | None,
     history: History,
+    holds: Collection[Hold],
     reserve: Callable[[set[str]], set[str]] | None = None,
     should_yield: Callable[[], bool] = lambda: False,
     on_pruned: Callable[[int], None] = lambda step: None,
@@ -39,6 +55,7 @@ def collect_garbage(
 
     Args:
         catalog: At least the folders that `history` wants looked at, in all tiers of `run`. A pin in any tier counts.
+        holds: What they hold stays, and is looked at again next time.
         reserve: Collective. Is told which checkpoints are about to go, and returns those that are in use.
         should_yield: Collective. Asked between checkpoints; what is left waits for the next call.
         on_pruned: Is told each step that has gone. One that was only saved again has not.
@@ -56,7 +73,9 @@ def collect_garbage(
             break
         catalog = catalog.extended(run.completed(run.survey_folders(unseen)))  # they may have been pinned meanwhile
 
-    in_use = reserve({record.commit.id for record in to_delete}) if reserve else set()
+    in_use = held(holds, [each.commit for each in records if each.on_line and not each.commit.diverged], keep)
+    if reserve:
+        in_use |= reserve({record.commit.id for record in to_delete} - in_use)
     failures = []
     # A listing may be late to show the head's manifest, and its shards would then pass for orphans.
     if lineage.head and lineage.head.id in here.folders:
@@ -79,12 +98,14 @@ def collect_garbage(
 
 
 def prune(run: Run, catalog: Catalog, keep: Keep, *, dry_run: bool = False) -> list[Commit]:
-    """Delete the checkpoints that no rule keeps, beside any running job, and return them."""
+    """Delete the checkpoints that no rule keeps and no reader holds, beside any running job, and return them."""
     line = catalog.line()  # refuses a folder that mixes runs, or that holds a newer format
     if not line:
         return []
     resumed = next(filter(catalog.is_whole, line), None)
-    dropped = {each.commit.id for each in expired(History().records(catalog, Lineage(line[0].run, line[0])), keep)}
+    head = replace(line[0], abandoned=catalog.rollback.abandoned) if catalog.rollback else line[0]
+    dropped = {each.commit.id for each in expired(History().records(catalog, Lineage(head.run, head)), keep)}
+    dropped -= held(survey_holds(run, keep), line[::-1], keep)
     gone = [each for each in catalog.commits if each.id in dropped and each != resumed and is_deletable(catalog, each)]
     if dry_run:
         return gone

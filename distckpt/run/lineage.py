@@ -5,7 +5,7 @@ from collections.abc import Collection
 from dataclasses import dataclass, replace
 
 from distckpt.errors import CheckpointError, MirrorTakenError
-from distckpt.format.manifest import Commit, Job
+from distckpt.format.manifest import Commit, Job, Origin
 from distckpt.run.catalog import Catalog
 
 
@@ -28,6 +28,8 @@ class Lineage:
     trained_seconds: float = 0.0  # before this attempt
     skipped: frozenset[str] = frozenset()  # the entries that the last resume was told to skip
     job: Job | None = None  # if it has rolled the run back
+    origin: Origin | None = None  # of the head, or of what was loaded since
+    rollback: int = 0  # the highest number of a `distckpt rollback` that a resume has seen
 
     @property
     def has_saved(self) -> bool:
@@ -52,6 +54,8 @@ class Lineage:
             resumed_at=highest,
             known=self.known.union(catalog.folders),
             lost=self.lost.union(lost),
+            origin=commit.origin if commit else None if self.head else self.origin,
+            rollback=max(self.rollback, catalog.highest_rollback),
         )
         if newest and self.resumed_at is None and not self.known:
             return replace(lineage, restarts=newest.restarts + 1, trained_seconds=newest.trained_seconds)
@@ -59,7 +63,13 @@ class Lineage:
 
     def past_snapshot(self, snapshot: Commit) -> "Lineage":
         """After `resumed` from the commit that a snapshot continues, which knows of more restarts and training."""
-        return replace(self, run=snapshot.run, restarts=snapshot.restarts + 1, trained_seconds=snapshot.trained_seconds)
+        return replace(
+            self,
+            run=snapshot.run,
+            restarts=snapshot.restarts + 1,
+            trained_seconds=snapshot.trained_seconds,
+            origin=snapshot.origin,
+        )
 
     def as_if_saved(self) -> "Lineage":
         """For the work that follows a commit, when the resume itself has finished the save of the head."""
@@ -95,6 +105,8 @@ class Lineage:
                 f"{where} already has checkpoints, which this job neither made nor resumed. Call resume() first, "
                 "resume(step=0) to start afresh there, or use another directory"
             )
+        if catalog.highest_rollback > self.rollback:
+            raise CheckpointError(f"{where} was rolled back after this job began: restart it, or call resume() again")
         if any(commit.step == saving and commit.run != self.run for commit in catalog.commits):
             raise CheckpointError(f"{where} has another run's step {saving}: move that run's step folders away")
 

@@ -99,6 +99,8 @@ def commit_before(note: SnapshotNote, catalog: Catalog) -> Commit | None:
 
 
 def is_outdated(note: SnapshotNote, catalog: Catalog) -> bool:
+    if note.rollback < catalog.heeded_rollback:
+        return True
     newest = commit_before(note, catalog)
     if newest is None:
         return note.last_commit is not None

@@ -49,4 +49,5 @@ class Notes:
             retained=tuple(key for key in (retained.copied, retained.in_transit) if key and key != commit.id),
             keepers=self._keepers,
             recorded=tuple(merged(self._with_save if retained.owed else {}, recorded).items()),
+            rollback=commit.rollback,
         )

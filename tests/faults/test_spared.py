@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from distckpt import CheckpointManager, CorruptCheckpointError, InvalidArgumentError, Keep, open_checkpoint
-from distckpt.checkpointer.metrics import nearly_matches
+from distckpt.run.scores import nearly_matches
 from tests.format import samples
 from tests.support.faults import assert_tidy, die, files_in, intercepted, resumed, saved, step_path, steps_in
 from tests.support.ranks import try_ranks
