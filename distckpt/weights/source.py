@@ -16,7 +16,7 @@ from distckpt.tensors.lazy import LazyTensor
 from distckpt.weights import entries, names
 from distckpt.weights.fetch.checksums import Checksum
 from distckpt.weights.fetch.schemes import Found, locate
-from distckpt.weights.formats import training
+from distckpt.weights.formats import deepspeed, training
 from distckpt.weights.formats.blobs import parsing
 from distckpt.weights.formats.files import SINGLE, read_files, split_configs
 from distckpt.weights.formats.opaque import DICTS, Opaque, RecordedDict
@@ -108,6 +108,8 @@ class Source:
             keys = entries.choose(self.tree, entry, self.label)
             weights = Weights.of(entries.descend(self.tree, keys))
         top = entries.children(self.tree)
+        if keys == ("module",):
+            deepspeed.refuse_placeholders(top, self.label)
         state = weights.state
         optional: tuple[str, ...] = ()
         if keys == ("model_state",) and ("cfg" in top or self.label.endswith(".pyth")):  # pycls
@@ -147,13 +149,17 @@ def open_source(source: Location, *, step: Step = None, checksum: str | None = N
 def open_found(found: Found, source: Location, step: Step, checksum: str | None, rank: int | None = None) -> Source:
     label = redact(source)
     found, configs = (found, {}) if isinstance(found, str) else split_configs(found)
-    if checksum and (isinstance(found, str) or len(found) > 1):
+    if checksum and (isinstance(found, str) or len(found) > 1 or deepspeed.is_model_file(next(iter(found)))):
         raise CheckpointError(f"`checksum` is that of one file, and {label} is a checkpoint of several.")
     if isinstance(found, str):
         return Source.of_checkpoint(open_checkpoint(found, step, rank=rank), label)
     if step is not None:
         raise CheckpointError(f"`step` chooses among the checkpoints of a distckpt run, and {label} is not one.")
-    if SINGLE not in found and training.is_training_folder(found.__contains__):
+    is_run = SINGLE not in found and training.is_training_folder(found.__contains__)
+    if deepspeed.is_model_file(next(iter(found))):
+        tree = deepspeed.read_deepspeed_files(found, label)
+        return Source(label, deepspeed.FORMAT, tree | training.read_training_files(found) if is_run else tree)
+    if is_run:
         return Source(label, training.FORMAT, training.read_training_files(found))
     main = next(iter(found.values()))
     if expected := Checksum.expected(checksum, main.name):

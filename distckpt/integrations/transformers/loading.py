@@ -221,4 +221,6 @@ def _describe_stock(path: str) -> _ResumeSource:
     except ValueError as error:
         raise CorruptCheckpointError(f"{folder / _STOCK_STATE} is damaged: {error}") from error
     parts = [name for name in _OPTIMIZATION if any(folder.glob(f"{name}[._]*"))]
+    if any(folder.glob("*/*mp_rank_00_model_states.pt")):  # DeepSpeed keeps them in a folder of its own
+        parts += ["optimizer", "scheduler", "engine"]
     return _ResumeSource(path, Saved(state, None), ["model", *parts])

@@ -6,6 +6,7 @@ import posixpath
 import re
 from collections.abc import Callable
 from dataclasses import dataclass, replace
+from functools import cache
 from pathlib import Path
 from typing import IO, TypeVar, overload
 from urllib.parse import quote, urljoin
@@ -15,7 +16,16 @@ from distckpt.redaction import redact, safe_cause
 from distckpt.run.run import Location, is_checkpoint
 from distckpt.weights.fetch.checksums import Checksum
 from distckpt.weights.fetch.downloads import cached, copy, download
-from distckpt.weights.formats.files import SINGLE, Files, config_beside, files_beside, files_in
+from distckpt.weights.formats import deepspeed
+from distckpt.weights.formats.files import (
+    MAIN_FILES,
+    SINGLE,
+    WEIGHTS_FILES,
+    Files,
+    config_beside,
+    files_beside,
+    files_in,
+)
 from distckpt.weights.formats.training import is_training_folder, training_files
 
 Fetch = TypeVar("Fetch", bound=Callable[[str], Location | bytes])
@@ -94,8 +104,15 @@ def _follow(request: _SourceRequest, answer: Location | bytes) -> Found:
 
 
 def _folder(request: _SourceRequest, label: object, has: Callable[[str], bool], get: Callable[[str], Path]) -> Files:
-    read = training_files if request.whole_run and is_training_folder(has) else files_in
-    return read(label, has, get)
+    """Beside DeepSpeed's files, the Trainer may have put 16-bit weights. Those are what `from_pretrained` takes."""
+    has = cache(has)
+    is_run, has_weights = request.whole_run and is_training_folder(has), any(map(has, MAIN_FILES))
+    if (request.whole_run or not has_weights) and (
+        main := deepspeed.model_file(label, has, get, is_sure=not has_weights)
+    ):
+        others = training_files(label, lambda name: name not in WEIGHTS_FILES and has(name), get) if is_run else {}
+        return deepspeed.deepspeed_files(label, main, has, get) | others
+    return (training_files if is_run else files_in)(label, has, get)
 
 
 def _local(request: _SourceRequest, location: Location) -> Found:
@@ -135,12 +152,23 @@ def _fsspec(request: _SourceRequest) -> Found:
 
     if store.isfile(root):
         return files_beside(get(root, request.checksum), lambda name: get(f"{posixpath.dirname(root)}/{name}"))
-    names = {posixpath.basename(path) for path in store.ls(root, detail=False)}  # unlike isfile, it reports failures
-    if is_checkpoint(request.source):
+
+    @cache
+    def listing(folder: str) -> dict[str, bool]:
+        """Whether each name in it is a folder. Unlike `isfile`, a listing reports failures."""
+        parent, base = posixpath.split(folder)
+        if folder and not listing(parent).get(base):
+            return {}
+        found = store.ls(posixpath.join(root, folder) if folder else root, detail=True)
+        return {posixpath.basename(each["name"].rstrip("/")): each["type"] == "directory" for each in found}
+
+    def has(name: str) -> bool:
+        folder, base = posixpath.split(name)
+        return listing(folder).get(base) is False
+
+    if listing("") and is_checkpoint(request.source):
         return request.source
-    return _folder(
-        request, label, lambda name: name.partition("/")[0] in names, lambda name: get(f"{root.rstrip('/')}/{name}")
-    )
+    return _folder(request, label, has, lambda name: get(f"{root.rstrip('/')}/{name}"))
 
 
 def _hub(request: _SourceRequest) -> Found:

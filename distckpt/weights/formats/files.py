@@ -29,7 +29,7 @@ WEIGHTS_FILES = (
     "adapter_model.bin",
 )
 RUN_FILES = (".metadata", "last_checkpoint", "last.ckpt")
-_MAIN_FILES = (*WEIGHTS_FILES, *RUN_FILES)
+MAIN_FILES = (*WEIGHTS_FILES, *RUN_FILES)
 _CONFIG_BESIDE = {weights: config for library in LIBRARIES for weights, config in library.config_files}
 _IMPOSTORS = {
     b"version https://git-lfs": "a Git LFS pointer. Run `git lfs pull` to get the file itself",
@@ -40,10 +40,10 @@ _IMPOSTORS = {
 
 def files_in(folder: object, has: Callable[[str], bool], get: Callable[[str], Path]) -> Files:
     """The checkpoint in a folder. `has` says whether the folder has a file, and `get` where that is on this machine."""
-    name = next(filter(has, _MAIN_FILES), None)
+    name = next(filter(has, MAIN_FILES), None)
     if name is None:
         raise CheckpointNotFoundError(
-            f"{folder} holds no distckpt checkpoint and none of {', '.join(_MAIN_FILES)}. Name the file to load."
+            f"{folder} holds no distckpt checkpoint and none of {', '.join(MAIN_FILES)}, latest. Name the file to load."
         )
     if name == "last_checkpoint":
         # mmengine writes an absolute path, which is wrong once the folder has moved.

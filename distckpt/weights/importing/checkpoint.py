@@ -29,7 +29,7 @@ class ForeignCheckpoint:
     def __init__(self, group: Group, source: Source, rename: Mapping[str, str]) -> None:
         self._group, self._source, self._rename = group, source, rename
         with parsing(source.label):
-            self._layout = FileLayout(source.tree, source.format)
+            self._layout = FileLayout(source.tree)
             self.step = self._layout.step()
             self.doubt = self._layout.doubt_about(self.step)  # for a warning
 

@@ -25,9 +25,9 @@ _DRAWERS = ("meta", "trainer", "_trainer", "train_state", "progress", training.T
 class FileLayout:
     """The top level of a checkpoint, and the few dicts in it that count as part of that."""
 
-    def __init__(self, tree: Any, source_format: str) -> None:
+    def __init__(self, tree: Any) -> None:
         self._tree = tree
-        self._is_folder = source_format == training.FORMAT
+        self._is_folder = training.GENERATORS in entries.children(tree)
         self.scopes: list[Mapping[Any, Any]] = [entries.children(tree)]
         holders = {keys[:-1] for keys in entries.candidates(tree) if keys and keys[-1] in entries.MODEL_KEYS}
         # As in DCP's tutorials: {"app": {"model": ..., "optim": ...}}
@@ -86,6 +86,8 @@ class FileLayout:
         if self._is_folder:
             is_known = self._named_step() is not None or self._optimizer_steps() is not None
             return None if is_known else "names no step, and has no optimizer that counts them: `load` returns 0."
+        if "ds_version" in self.scopes[0] and step == self.scopes[0].get("global_steps"):
+            return None  # DeepSpeed counts completed steps, though some of its optimizers begin with an empty one
         if step + 1 in (self._scheduler_steps(), self._optimizer_steps()):
             return (
                 f"names step {step}, but its optimizer or scheduler has taken one more. If it counts from 0, as "

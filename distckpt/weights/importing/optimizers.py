@@ -2,7 +2,7 @@
 
 import inspect
 from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from functools import cache
 from typing import Any
 
@@ -33,17 +33,18 @@ def is_optimizer_state(saved: Any) -> bool:
 class FileOptimizer:
     """A file's optimizer beside a live one. Parameters are paired by name if the file has names, else by position."""
 
-    def __init__(self, view: OptimizerView, saved: Any) -> None:
+    def __init__(self, view: OptimizerView, saved: Any, *, omits_frozen: bool) -> None:
+        """With `omits_frozen`, a frozen parameter may be in only one of the two, as DeepSpeed drops those."""
         if not is_optimizer_state(saved):
             raise StateMismatchError("the file's value is not an optimizer's state_dict")
-        self._view = view
+        self._view, self._omits_frozen = view, omits_frozen
         self._saved = _unflattened(view, saved) if entries.is_flat_optimizer(saved) else saved
         self.groups: list[Mapping[str, Any]] = self._saved["param_groups"]
         self._is_torchs = type(view.inner).__module__.startswith("torch.")
 
     def tree(self, encoder: FileEncoder, path: str) -> Node:
-        view, places = self._view, _places(self._view, self.groups)
-        all_states = entries.children(self._saved.get("state"))
+        view, all_states = self._view, entries.children(self._saved.get("state"))
+        places = _places_of_trained(view, self.groups, all_states) if self._omits_frozen else _places(view, self.groups)
         keys = {str(key): key for key in all_states}  # DCP turns positions into text
         states = {name: all_states[keys.pop(str(key))] for name, (_, key) in places.items() if str(key) in keys}
         others = {key: all_states[key] for key in keys.values()}
@@ -183,3 +184,31 @@ def _places(view: OptimizerView, groups: list[Mapping[str, Any]]) -> dict[str, t
         if not (name.startswith("#") or name.endswith(bare) or bare.endswith(name)):
             raise StateMismatchError(f"the file has state for {label} where the optimizer has {name}")
     return dict(zip(view.parameters, listed, strict=True))
+
+
+def _places_of_trained(
+    view: OptimizerView, groups: list[Mapping[str, Any]], with_state: Collection[Any]
+) -> dict[str, tuple[int, Any]]:
+    """Like `_places`. A frozen parameter that the file lacks has no key, and goes with the rest of its live group."""
+    trained = [name for name, (_, each) in view.parameters.items() if each.requires_grad and all(shape_of(each))]
+    listed = [(index, key) for index, group in enumerate(groups) for key in group["params"]]
+    if all(isinstance(key, str) for _, key in listed):
+        # ZeRO reorders a group's parameters, so their positions must never stand in for their names.
+        by_key = {key: (index, key) for index, key in listed}
+        places = {name: by_key[key] for name, key in names.aligned(by_key, view.parameters).items()}
+        if absent := [name for name in trained if name not in places]:
+            advice = " Is its model in the state too?" if absent[0].startswith("#") else ""
+            raise StateMismatchError(f"the file's optimizer has no parameter {absent[0]}.{advice}")
+        if spare := [name for name in places if name not in view.parameters]:
+            raise StateMismatchError(f"the file's optimizer has {spare[0]}, which this one does not have")
+    else:
+        fitting = listed if len(listed) == len(trained) else [place for place in listed if place[1] in with_state]
+        is_alike = [index for index, _ in fitting] == [view.parameters[name][0] for name in trained]
+        if len(listed) == len(view.parameters) or not is_alike:
+            return _places(view, groups)
+        places = dict(zip(trained, fitting, strict=True))
+    saved_group = {view.parameters[name][0]: index for name, (index, _) in places.items()}
+    return {
+        name: places.get(name) or (saved_group.get(index, min(index, len(groups) - 1)), None)
+        for name, (index, _) in view.parameters.items()
+    }

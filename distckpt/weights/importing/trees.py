@@ -23,7 +23,7 @@ from distckpt.tensors.lazy import LazyTensor
 from distckpt.values.nodes import OBJECT_TAGS, live_children
 from distckpt.values.objects import held_by, kind_of
 from distckpt.weights import entries, names
-from distckpt.weights.formats import dcp
+from distckpt.weights.formats import dcp, deepspeed
 from distckpt.weights.formats.blobs import parsing
 from distckpt.weights.formats.opaque import Opaque, RecordedDict
 from distckpt.weights.formats.torchfiles import as_state_dict
@@ -96,7 +96,7 @@ class TreeMaker:
         saved = self.encoder.rebuilt(saved, path)
         if self._source.format == dcp.FORMAT and isinstance(saved, dict):
             saved = saved | {key: self._typed_like(view.extra[key], saved[key]) for key in view.extra.keys() & saved}
-        optimizer = FileOptimizer(view, saved)
+        optimizer = FileOptimizer(view, saved, omits_frozen=self._source.format == deepspeed.FORMAT)
         for live, group in zip(view.optimizer.param_groups, optimizer.groups, strict=False):
             self._rates[id(live)] = group.get("lr")
         return optimizer.tree(self.encoder, path)
