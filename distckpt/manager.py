@@ -105,12 +105,14 @@ class CheckpointManager:
         step: int | Literal["best"] | None = None,
         skip: Iterable[str] = (),
         rename: Mapping[str, str] | None = None,
+        grow: bool = False,
     ) -> int:
         """Load the state from another run, or from what another tool saved, and return the step that it names.
 
-        `rename` maps an entry's name here to its name in the source.
+        `rename` maps an entry's name here to its name in the source. With `grow`, a run's tensors may have fewer rows
+        than the model's, as for a larger vocabulary: the new rows keep their values, and get moments of zero.
         """
-        return resuming.load(self._checkpointer, self._state, source, step, skip, rename)
+        return resuming.load(self._checkpointer, self._state, source, step, skip, rename, grow=grow)
 
     def peek(self, entry: str, default: object = None) -> Any:
         """One entry of the checkpoint that `resume` would take, or `default`. The state is left alone."""

@@ -12,10 +12,12 @@ from distckpt.comm import Group
 from distckpt.errors import CheckpointNotFoundError, InvalidArgumentError
 from distckpt.format.manifest import Origin
 from distckpt.redaction import public_url, redact
+from distckpt.restore.grow import GrownCheckpoint
 from distckpt.restore.lazy import peek_entry
 from distckpt.restore.offer import OwnCheckpoint
 from distckpt.run.run import Location, Run, is_checkpoint
 from distckpt.run.select import Found, Ranking, Step, check_step, find
+from distckpt.run.stored import StoredCheckpoint
 from distckpt.storage import open_storage
 from distckpt.weights import import_state, is_fetched
 from distckpt.weights.importing.state_dicts import OtherRunsCheckpoint
@@ -53,19 +55,27 @@ def load(
     step: object,
     skip: Iterable[str],
     rename: Mapping[str, str] | None,
+    *,
+    grow: bool = False,
 ) -> tuple[int, Origin | None]:
     """From another run, or from a checkpoint that something else wrote. Returns the step that it names, and the run."""
     step, skipped = _agreed_step(group, step), entry_names(skip)
     if group.on_any_rank("is it a run", lambda: not is_fetched(source) and is_checkpoint(source)):
         run = Run.discover(group, group.run_on_all("open the source", partial(open_storage, source)))
-        load_one = partial(state.loader.load, group, skip=skipped, resuming=False, rename=rename)
-        found = find(run, step, None, lambda stored: load_one(OtherRunsCheckpoint(stored, os.fspath(source))))
+
+        def load_one(stored: StoredCheckpoint) -> None:
+            saved = OtherRunsCheckpoint(stored, os.fspath(source))
+            state.loader.load(group, GrownCheckpoint(saved) if grow else saved, skipped, resuming=False, rename=rename)
+
+        found = find(run, step, None, load_one)
         if not found.commit:
             raise CheckpointNotFoundError(f"{source} has no committed checkpoint")
         commit, location = found.commit, redact(public_url(run.places[0].url))
         return commit.step, Origin(location, commit.run, commit.step)
     if step is not None:
         raise CheckpointNotFoundError(f"{source} is not a distckpt run, so it has no step {step!r} to choose")
+    if grow:
+        raise InvalidArgumentError(f"grow=True takes a distckpt run, which {source} is not: load and save it first")
     return import_state(state.loader, state.entries, source, skip=skipped, group=group, rename=rename), None
 
 

@@ -67,9 +67,11 @@ def load(
     step: object,
     skip: Iterable[str],
     rename: Mapping[str, str] | None,
+    *,
+    grow: bool = False,
 ) -> int:
     with attempt.call("load()"), _loading(attempt, state):
-        loaded, origin = loading.load(attempt.group, state, source, step, skip, rename)
+        loaded, origin = loading.load(attempt.group, state, source, step, skip, rename, grow=grow)
         if origin and origin.run != attempt.lineage.run:
             attempt.lineage = replace(attempt.lineage, origin=origin)
         attempt.group.run_on_all("look at the parameters", partial(state.divergence.was_resumed, loaded=True))
