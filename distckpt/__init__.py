@@ -33,6 +33,7 @@ if TYPE_CHECKING:
     from distckpt.state.wrappers import PerRank as PerRank
     from distckpt.state.wrappers import Trainable as Trainable
     from distckpt.state.wrappers import register_wrapper as register_wrapper
+    from distckpt.tensors.pieces import Piece as Piece
     from distckpt.values.objects.registry import register_type as register_type
     from distckpt.weights import LoadReport as LoadReport
     from distckpt.weights import load_weights as load_weights
@@ -64,6 +65,7 @@ _HOMES = {
     "follow": "restore.follow",
     "PendingSave": "checkpointer.pending",
     "register_type": "values.objects.registry",
+    "Piece": "tensors.pieces",
     "PerRank": "state.wrappers",
     "Trainable": "state.wrappers",
     "register_wrapper": "state.wrappers",

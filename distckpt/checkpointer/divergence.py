@@ -6,6 +6,7 @@ from collections.abc import Mapping
 import torch
 
 from distckpt.errors import DivergedError
+from distckpt.format.geometry import Region
 from distckpt.monitor.monitor import Monitor
 from distckpt.save.finite import FiniteScan
 from distckpt.save.plan import Plan
@@ -13,6 +14,7 @@ from distckpt.save.shards import Draft
 from distckpt.snapshots.staging import Staging
 from distckpt.state.capture import CapturedState
 from distckpt.state.optim.parameters import all_objects, parameters_in, values_of
+from distckpt.tensors.identity import MemoryMap
 
 
 class DivergenceWatch:
@@ -72,10 +74,13 @@ class DivergenceWatch:
         self._exempt.update(name for name, is_mask in added.items() if is_mask)
         self._seen.update(parameters)
 
-        # A leaf is a view of its parameter, under a name without wrappers.
-        held = ((name, values_of(parameter)) for name, parameter in parameters.items())
-        by_memory = {_memory(values): name for name, values in held if values is not None}
+        # A leaf is a view of its parameter, under a name without wrappers. A piece may be part of a flat one.
+        held = [(values, name) for name, each in parameters.items() if (values := values_of(each)) is not None]
+        by_memory = {_memory(values): name for values, name in held}
         stored = {leaf.name: name for leaf in captured.leaves if (name := by_memory.get(_memory(leaf.local)))}
+        if pieces := [leaf for leaf in captured.leaves if isinstance(leaf.sharding, Region)]:
+            flat = MemoryMap(held)
+            stored |= {leaf.name: name for leaf in pieces if (name := flat.label_around(leaf.local))}
         must_be_finite = {leaf for leaf, name in stored.items() if name not in self._exempt}
         paths = tuple(f"{path}/" for path, _, _ in all_objects(self._state))
         of_objects = {leaf.name for leaf in captured.leaves if leaf.name.startswith(paths)}

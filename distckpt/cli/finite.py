@@ -23,9 +23,9 @@ class Census:
             for variant in range(cell_count(grid) * len(versions)):
                 version, cell = divmod(variant, cell_count(grid))
                 name = f"{record.name} (rank {versions[version][0]})" if manifest.differs(record.name) else record.name
-                for shard, piece in manifest.locate(index, variant, prod(cell_box(record.shape, grid, cell).sizes)):
-                    end = piece.offset + (piece.stop - piece.start) * dtype.itemsize
-                    self._floats[shard].append((end, piece.offset, dtype, name))
+                for shard, segment in manifest.locate(index, variant, prod(cell_box(record.shape, grid, cell).sizes)):
+                    end = segment.offset + (segment.stop - segment.start) * dtype.itemsize
+                    self._floats[shard].append((end, segment.offset, dtype, name))
         for floats in self._floats:
             floats.sort(key=lambda each: each[0])
 

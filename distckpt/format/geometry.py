@@ -1,6 +1,7 @@
 """Boxes inside tensors: how a grid cuts a tensor into cells, and where a run of elements lies."""
 
 from collections.abc import Iterator
+from dataclasses import dataclass
 from functools import lru_cache
 from math import prod
 from typing import NamedTuple
@@ -9,6 +10,13 @@ Shape = tuple[int, ...]
 # Each (dimension, parts) cuts what the one before left, as `torch.chunk` does: the last parts may be short or empty.
 # Cells are numbered with the first cut as the most significant digit. The empty grid has one cell, the whole tensor.
 Grid = tuple[tuple[int, int], ...]
+
+
+class Range(NamedTuple):
+    """Consecutive elements of a tensor, in row-major order."""
+
+    start: int
+    stop: int
 
 
 class Box(NamedTuple):
@@ -41,9 +49,29 @@ class Box(NamedTuple):
             first, last = first * extent + offset, last * extent + offset + size - 1
         return first, last + 1
 
+    def lies_in(self, shape: Shape) -> bool:
+        if not len(self.offsets) == len(self.sizes) == len(shape):
+            return False
+        return all(0 <= offset <= offset + size <= extent for offset, size, extent in zip(*self, shape, strict=True))
 
-def cell_count(grid: Grid) -> int:
-    return prod(parts for _, parts in grid)
+    def simplest_in(self, shape: Shape) -> "Region":
+        """A range, if that has the same elements."""
+        start, stop = self.span(shape) if all(self.sizes) else (0, 0)
+        return Range(start, stop) if stop - start == prod(self.sizes) else self
+
+
+Region = Range | Box
+
+
+@dataclass(frozen=True)
+class Boxes:
+    """Takes the place of a grid where none gives the cells."""
+
+    boxes: tuple[Box, ...]
+
+
+def cell_count(grid: Grid | Boxes) -> int:
+    return len(grid.boxes) if isinstance(grid, Boxes) else prod(parts for _, parts in grid)
 
 
 def _part(box: Box, dim: int, parts: int, index: int) -> Box:
@@ -53,8 +81,12 @@ def _part(box: Box, dim: int, parts: int, index: int) -> Box:
     return box.along(dim, box.offsets[dim] + start, min(chunk, size - start))
 
 
+def cell_box(shape: Shape, grid: Grid | Boxes, cell: int) -> Box:
+    return grid.boxes[cell] if isinstance(grid, Boxes) else _cell_of_grid(shape, grid, cell)
+
+
 @lru_cache(maxsize=4096)
-def cell_box(shape: Shape, grid: Grid, cell: int) -> Box:
+def _cell_of_grid(shape: Shape, grid: Grid, cell: int) -> Box:
     box, below = Box.whole(shape), cell_count(grid)
     for dim, parts in grid:
         below //= parts
@@ -62,8 +94,10 @@ def cell_box(shape: Shape, grid: Grid, cell: int) -> Box:
     return box
 
 
-def cells_touching(shape: Shape, grid: Grid, wanted: Box) -> list[tuple[int, Box]]:
-    """The cells that hold any of `wanted`, found without visiting the others."""
+def cells_touching(shape: Shape, grid: Grid | Boxes, wanted: Box) -> list[tuple[int, Box]]:
+    """The cells that hold any of `wanted`. Those of a grid are found without visiting the others."""
+    if isinstance(grid, Boxes):
+        return [(cell, box) for cell, box in enumerate(grid.boxes) if box.overlap(wanted)]
     cells = [(0, Box.whole(shape))] if all(wanted.sizes) else []
     for dim, parts in grid:
         finer = []

@@ -10,11 +10,12 @@ from typing import Any, NamedTuple
 
 from distckpt.errors import CheckpointError, CorruptCheckpointError
 from distckpt.format.dtypes import ITEM_SIZES as ITEM_SIZES
-from distckpt.format.geometry import Grid, Shape, cell_box, cell_count
+from distckpt.format.geometry import Boxes, Grid, Shape, cell_box, cell_count
 from distckpt.format.nodes import Node
 from distckpt.format.schema import Json, parse, plain_float
 from distckpt.format.script import ScriptRecord
 from distckpt.format.seal import parse_json, seal, unseal
+from distckpt.format.tiling import find_flaw
 from distckpt.format.trees import check_trees
 
 MAX_MANIFEST_BYTES = 1 << 30
@@ -31,7 +32,7 @@ class TensorRecord(NamedTuple):
 class Layout(NamedTuple):
     """How tensors are stored. Each cell of each version is one *variant*, numbered version * cells + cell."""
 
-    grid: Grid
+    grid: Grid | Boxes
     versions: tuple[tuple[int, ...], ...]  # the ranks that held each version; one version unless they differed
 
 
@@ -46,7 +47,7 @@ class ElementRun(NamedTuple):
     offset: int  # in the shard's data
 
 
-class Piece(NamedTuple):
+class Segment(NamedTuple):
     """Consecutive elements of one variant of one tensor."""
 
     tensor: int
@@ -176,24 +177,24 @@ class Manifest:
         """Whether any rank had both tensors, and so would have stored them once had they been tied."""
         return bool(self.holders(name) & self.holders(other))
 
-    def locate(self, tensor: int, variant: int, count: int) -> list[tuple[int, Piece]]:
-        """The shards and pieces that hold a variant of `count` elements, in order."""
+    def locate(self, tensor: int, variant: int, count: int) -> list[tuple[int, Segment]]:
+        """The shards and segments that hold a variant of `count` elements, in order."""
         if runs := self._unopened.pop((self.tensors[tensor].layout, variant), None):
             if any(run.last > following.first for (_, run), (_, following) in pairwise(runs)):
                 name = self.tensors[tensor].name
                 raise CorruptCheckpointError(f"the manifest stores {name!r} or its neighbours twice")
             for number, run in runs:
-                for piece in self._pieces_of(run, self.shards[number]):
-                    self._located.setdefault((piece.tensor, variant), []).append((number, piece))
+                for segment in self._segments_of(run, self.shards[number]):
+                    self._located.setdefault((segment.tensor, variant), []).append((number, segment))
         found = self._located.get((tensor, variant), [])
         reached = 0
-        for _, piece in found:
-            reached = piece.stop if piece.start == reached else -1
+        for _, segment in found:
+            reached = segment.stop if segment.start == reached else -1
         if reached != count:
             raise CorruptCheckpointError(f"the manifest does not say where all of {self.tensors[tensor].name!r} is")
         return found
 
-    def _pieces_of(self, run: ElementRun, shard: Shard) -> Iterator[Piece]:
+    def _segments_of(self, run: ElementRun, shard: Shard) -> Iterator[Segment]:
         offset, layout = run.offset, self.tensors[run.first].layout
         grid = self.layouts[layout].grid
         cell = run.variant % cell_count(grid)
@@ -207,7 +208,7 @@ class Manifest:
             if start < stop:
                 if offset % size or offset + (stop - start) * size > shard.data_size:
                     raise CorruptCheckpointError(f"the manifest puts {tensor.name!r} outside its shard")
-                yield Piece(index, run.variant, start, stop, offset)
+                yield Segment(index, run.variant, start, stop, offset)
                 offset += (stop - start) * size
 
     @cached_property
@@ -223,20 +224,22 @@ class Manifest:
 
     @cached_property
     def _unopened(self) -> dict[tuple[int, int], list[tuple[int, ElementRun]]]:
-        """Runs by layout and variant. Each is spelled out as pieces only when needed: there are tensors x ranks."""
+        """Runs by layout and variant. Each is spelled out as segments only when needed: there are tensors x ranks."""
         runs: dict[tuple[int, int], list[tuple[int, ElementRun]]] = {}
         for run, number in sorted((run, number) for number, shard in enumerate(self.shards) for run in shard.runs):
             runs.setdefault((self.tensors[run.first].layout, run.variant), []).append((number, run))
         return runs
 
     @cached_property
-    def _located(self) -> dict[tuple[int, int], list[tuple[int, Piece]]]:
+    def _located(self) -> dict[tuple[int, int], list[tuple[int, Segment]]]:
         return {}
 
 
 def dump_manifest(manifest: Manifest, version: int = 1, **encoded: Json) -> bytes:
     """`version` must hold every rank's trees. `encoded` takes the place of the fields whose text is at hand."""
     fields = {name: getattr(manifest, name) for name in Manifest.__dataclass_fields__}
+    if any(isinstance(layout.grid, Boxes) for layout in manifest.layouts):
+        version = max(version, 3)
     raw = seal("distckpt", {**fields, **encoded, "commit": manifest.commit.plain()}, version)
     if len(raw) > MAX_MANIFEST_BYTES:
         raise CheckpointError(f"the state's plain values take {len(raw):,} bytes: keep large data in tensors or arrays")
@@ -264,14 +267,21 @@ def parse_manifest(raw: bytes) -> Manifest:
     """Raises ValueError unless its trees are well formed and everything that it describes fits in its shards."""
     manifest = parse(Manifest, unseal("distckpt", raw))
     for grid, versions in manifest.layouts:
-        if len(grid) > MAX_DIMENSIONS or not 0 < cell_count(grid) * len(versions) <= manifest.commit.world_size:
+        if isinstance(grid, Boxes):
+            if len(versions) != 1 or not grid.boxes or not all(all(box.sizes) for box in grid.boxes):
+                raise ValueError("a list of boxes is empty, or has an empty box, or has not one version")
+        elif len(grid) > MAX_DIMENSIONS or not 0 < cell_count(grid) * len(versions) <= manifest.commit.world_size:
             raise ValueError("a layout has no variants, or more than there were ranks")
-    needed = 0
+    needed, tiled = 0, set()
     for name, dtype, shape, layout in manifest.tensors:
         if dtype not in ITEM_SIZES or len(shape) > MAX_DIMENSIONS or layout >= len(manifest.layouts):
             raise ValueError(f"the tensor {name!r} has an impossible dtype, shape or layout")
         grid, versions = manifest.layouts[layout]
-        if grid and max(grid)[0] >= len(shape):
+        if isinstance(grid, Boxes):
+            if (shape, layout) not in tiled and find_flaw(shape, grid.boxes):
+                raise ValueError(f"the boxes of the tensor {name!r} do not make it up")
+            tiled.add((shape, layout))
+        elif grid and max(grid)[0] >= len(shape):
             raise ValueError(f"the tensor {name!r} is cut along a dimension that it lacks")
         needed += prod(shape) * ITEM_SIZES[dtype] * len(versions)
     if needed != sum(shard.data_size for shard in manifest.shards if shard.runs):

@@ -64,8 +64,11 @@ def _parser(kind: Any) -> Callable[[Any], Any]:
     if kind in (int, str, bool):
         return partial(_expect, kind)
     if origin in (types.UnionType, typing.Union):
-        present = _parser(arguments[0])
-        return lambda value: None if value is None else present(value)
+        first, second = arguments  # the second is None, or a record where the first is none
+        usual, other = _parser(first), None if second is types.NoneType else _parser(second)
+        if other:
+            return lambda value: other(value) if type(value) is dict else usual(value)
+        return lambda value: None if value is None else usual(value)
     if origin is dict:
         item = _parser(arguments[1])
         return lambda value: {key: item(each) for key, each in _expect(dict, value).items()}

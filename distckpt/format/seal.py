@@ -12,8 +12,8 @@ from distckpt.errors import CheckpointError
 from distckpt.format.schema import to_json
 from distckpt.storage import Storage
 
-VERSION = 2  # the newest that can be read
-_AT_ONCE = 16 << 20  # bytes; a larger file is checked in pieces before it is held in memory
+VERSION = 3  # the newest that can be read
+_AT_ONCE = 16 << 20  # bytes; a larger file is checked in blocks before it is held in memory
 
 
 class NewerFormatError(CheckpointError):
@@ -55,15 +55,15 @@ def read_sealed(storage: Storage, name: str, kind: str, limit: int) -> bytes:
     with closing(storage.open(name, cached=True)) as reader:
         end, check = min(reader.size, limit), None
         for offset in range(0, end, _AT_ONCE):
-            piece = bytearray(min(_AT_ONCE, end - offset))
+            block = bytearray(min(_AT_ONCE, end - offset))
             try:
-                reader.read_into(offset, memoryview(piece))
+                reader.read_into(offset, memoryview(block))
             except EOFError:
                 raise OSError(errno.EIO, "The file shrank while it was read", storage.path(name)) from None
             if check is None:
-                check = _Check(kind, piece)
+                check = _Check(kind, block)
             else:
-                check.update(piece)
+                check.update(block)
         if check is not None:
             check.finish()
         if reader.size > limit:
@@ -77,25 +77,25 @@ def _seed(version: int) -> int:
 
 
 class _Check:
-    """Tells a whole file from a damaged one and from a newer one. It is given the file in consecutive pieces."""
+    """Tells a whole file from a damaged one and from a newer one. It is given the file in consecutive blocks."""
 
-    def __init__(self, kind: str, first_piece: bytes | bytearray) -> None:
-        head = re.match(rb'\s*\{\s*"format":\s*"%b",\s*"version":\s*([1-9]\d{0,8})\b' % kind.encode(), first_piece)
+    def __init__(self, kind: str, first_block: bytes | bytearray) -> None:
+        head = re.match(rb'\s*\{\s*"format":\s*"%b",\s*"version":\s*([1-9]\d{0,8})\b' % kind.encode(), first_block)
         if not head:
-            raise ValueError("it does not match its checksum" if first_piece else "it is empty")
+            raise ValueError("it does not match its checksum" if first_block else "it is empty")
         self._version = int(head[1])
-        rest = re.compile(rb',"checksum":"([0-9a-f]{16})",\n').match(first_piece, head.end())
+        rest = re.compile(rb',"checksum":"([0-9a-f]{16})",\n').match(first_block, head.end())
         self._checksum = rest[1].decode() if rest else None
         # A damaged digit can pass for a newer version. Then the checksum is right for another digit.
         versions = range(1, 10) if VERSION < self._version < 10 else [self._version]
         self._hashes = {version: xxhash.xxh3_64(seed=_seed(version)) for version in versions}
-        self.update(first_piece, rest.end() if rest else 0)
+        self.update(first_block, rest.end() if rest else 0)
 
-    def update(self, piece: bytes | bytearray, start: int = 0) -> None:
-        if self._version <= VERSION and b"\0" in piece:
+    def update(self, block: bytes | bytearray, start: int = 0) -> None:
+        if self._version <= VERSION and b"\0" in block:
             raise ValueError("it does not match its checksum, or is not JSON: it holds zero bytes")
         for running in self._hashes.values():
-            running.update(memoryview(piece)[start:])
+            running.update(memoryview(block)[start:])
 
     def finish(self) -> None:
         """Raises ValueError for a damaged file and NewerFormatError for a newer one."""

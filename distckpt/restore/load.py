@@ -23,6 +23,7 @@ from distckpt.state.plan import Finish, LoadPlan, Note
 from distckpt.state.settings.script import ScriptValues
 from distckpt.state.targets import Targets
 from distckpt.tensors.fingerprints import fingerprints
+from distckpt.tensors.uneven import UnevenCell
 from distckpt.values.generators import RNG
 from distckpt.values.nodes import holds_plain_values
 from distckpt.wording import abridged
@@ -158,12 +159,14 @@ class StateLoader:
                     f"{name} is not in this checkpoint, and a load that failed has overwritten it: "
                     f"restart, and call resume(step={manifest.commit.step})"
                 )
-            yield from findings_of(binding, offer)
+            yield from (*findings_of(binding, offer), *plan.targets.uneven)
             yield _Entries(list(wanted.state), _with_optimizers(live), list(wanted.skip))
 
         findings = group.all_gather("bind", bind)
         _check_skip(findings.distinct(_Entries), manifest.entries)
         raise_mismatches(findings, offer, group, wanted.own_names)
+        if uneven := findings.distinct(UnevenCell):
+            group.run_on_all("place uneven parts", lambda: plan.targets.place_uneven(uneven))
         loaded = {name: trees[name] for name in live.entries if name in trees and name not in wanted.skip}
         states = findings.distinct(_Entries)
         if continues is None:

@@ -55,10 +55,10 @@ def find_extents(manifest: Manifest, wanted: Iterable[tuple[int, int, Box]]) -> 
                 if (part := cell.overlap(box))
             ]
         for number, cell, elements, start, stop in found:
-            for shard, piece in manifest.locate(
+            for shard, segment in manifest.locate(
                 record, version * cell_count(grid) + number if version else number, elements
             ):
-                _, _, begin, end, offset = piece
+                _, _, begin, end, offset = segment
                 first, last = start if start > begin else begin, stop if stop < end else end
                 if first < last:
                     offset += (first - begin) * size
@@ -116,7 +116,7 @@ def needed_together(needs: Iterable[tuple[Needs, Ranks]], everyone: Ranks) -> di
     for shard, wants in sorted(_by_shard(needs).items()):
         groups = [ranks for _, ranks in wants]
         if reduce(or_, groups) == everyone or any(ranks.bit_count() > 1 for ranks in groups):
-            for start, stop, ranks in _segments(wants):
+            for start, stop, ranks in _stretches(wants):
                 found.setdefault(ranks, {}).setdefault(shard, []).append((start, stop))
     return found
 
@@ -142,7 +142,7 @@ def plan_transfers(
         if not any(has(ranks, rank) or (has(holders[shard], rank) and ranks & ~holders[shard]) for _, ranks in wants):
             continue
         column, turns = [], count(shard)
-        for start, stop, receivers in _segments(wants):
+        for start, stop, receivers in _stretches(wants):
             if (shard, receivers) in leave_out:
                 continue
             able = holders[shard] & receivers or holders[shard]
@@ -165,7 +165,7 @@ def _by_shard(needs: Iterable[tuple[Needs, Ranks]]) -> dict[int, list[tuple[Span
     return by_shard
 
 
-def _segments(wants: Sequence[tuple[Spans, Ranks]]) -> Iterator[tuple[int, int, Ranks]]:
+def _stretches(wants: Sequence[tuple[Spans, Ranks]]) -> Iterator[tuple[int, int, Ranks]]:
     """Stretches of blocks over which the same ranks are in need."""
     changes: dict[int, list[int]] = {}
     for index, (spans, _) in enumerate(wants):

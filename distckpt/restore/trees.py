@@ -11,13 +11,20 @@ from distckpt.format.nodes import Node
 from distckpt.format.shard import blocks_in
 from distckpt.restore.read import Shards
 from distckpt.state.live import Live
+from distckpt.state.ranks.pieces import for_own_pieces, paths_to_pieces
 from distckpt.state.ranks.regroup import Regrouping
+from distckpt.values.generators import RNG
 from distckpt.values.merge import overlay
 from distckpt.wording import abridged
 
 
 @dataclass(frozen=True)
 class _Gained:
+    paths: Any  # a list of str
+
+
+@dataclass(frozen=True)
+class _PiecePaths:
     paths: Any  # a list of str
 
 
@@ -50,9 +57,25 @@ def trees_for(shards: Shards, rank: int | None, entries: Collection[str]) -> dic
 
 
 def trees_for_state(shards: Shards, live: Live, skip: Collection[str]) -> dict[str, Node]:
-    """Collective. `trees_for`, in which each stateful object has the names that it has on this rank now."""
+    """Collective. `trees_for`, with the names that this rank's stateful objects and pieces have now."""
+    group, merged = shards.group, shards.manifest.entries
+    wanted = [name for name in live.entries if name not in skip]
+    trees = _regrouped_trees(shards, live, wanted)
+    names = [name for name in wanted if name in trees]
+    gathered = group.all_gather("find pieces", lambda: [_PiecePaths(paths_to_pieces(live, name)) for name in names])
+    anywhere = {path for each in gathered.distinct(_PiecePaths) for path in each.paths}
+    if not anywhere and set(shards.manifest.own_entries) <= {RNG}:
+        return trees
+
+    def fitted(name: str) -> Node:
+        return for_own_pieces(live, live.entries[name], trees[name], merged[name], name, anywhere)
+
+    return trees | group.run_on_all("take own pieces", lambda: {name: fitted(name) for name in names})
+
+
+def _regrouped_trees(shards: Shards, live: Live, wanted: Collection[str]) -> dict[str, Node]:
     group, manifest = shards.group, shards.manifest
-    rank, wanted = own_rank(manifest, group), [name for name in live.entries if name not in skip]
+    rank = own_rank(manifest, group)
     trees = trees_for(shards, rank, wanted)
     if rank is not None and not manifest.own_entries:
         return trees

@@ -8,6 +8,7 @@ from typing import NamedTuple
 import torch
 
 from distckpt.errors import CheckpointError
+from distckpt.format.manifest import Segment
 from distckpt.save import cuda
 from distckpt.save.memory import Region
 from distckpt.save.plan import Plan, PlannedShard
@@ -30,15 +31,18 @@ class Move(NamedTuple):
 
 
 def plan_moves(plan: Plan, shards: Iterable[PlannedShard], leaves: Sequence[Leaf]) -> list[list[Move]]:
-    index = {leaf.name: (number, leaf.local.itemsize) for number, leaf in enumerate(leaves)}
-    return [
-        [
-            Move(leaf, start * size, (stop - start) * size, len(shard.header) + offset)
-            for tensor, _, start, stop, offset in shard.pieces
-            for leaf, size in [index[plan.tensors[tensor].name]]
-        ]
-        for shard in shards
-    ]
+    """`plan` is this rank's. The shards may be those of another rank, of whose values this one has replicas."""
+    by_name: dict[str, list[int]] = {}
+    for number, leaf in enumerate(leaves):
+        by_name.setdefault(leaf.name, []).append(number)
+
+    def move(segment: Segment, header_size: int) -> Move:
+        piece, first = plan.origin_of(segment)
+        leaf = by_name[plan.tensors[segment.tensor].name][piece]
+        size = leaves[leaf].local.itemsize
+        return Move(leaf, first * size, (segment.stop - segment.start) * size, header_size + segment.offset)
+
+    return [[move(segment, len(shard.header)) for segment in shard.segments] for shard in shards]
 
 
 @dataclass
@@ -46,7 +50,7 @@ class _CopyBatch:
     """The moves from GPUs into one stretch of `BATCH_BYTES`."""
 
     moves: list[Move] = field(default_factory=list)
-    whole: list[int] = field(default_factory=list)  # the leaves that are contiguous, and are moved in one piece
+    whole: list[int] = field(default_factory=list)  # the leaves that are contiguous, and are moved at once
     targets: list[torch.Tensor] = field(default_factory=list)  # for each of those, a view of its place in the shard
     rest: list[Move] = field(default_factory=list)
 

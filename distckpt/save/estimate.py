@@ -8,7 +8,7 @@ import torch
 from distckpt.state.live import holders_in
 from distckpt.state.wrappers import Trainable
 from distckpt.tensors import internals
-from distckpt.tensors.sharding import is_dtensor
+from distckpt.tensors.holdings import is_sharded, local_of
 
 
 def has_optimizer_state(state: Mapping[str, object]) -> bool:
@@ -28,7 +28,8 @@ def staged_bytes(state: Mapping[str, object], world: int) -> tuple[int, torch.de
             (shared if _inner(obj) is obj else own).extend(
                 v for each in states if isinstance(each, dict) for v in list(each.values())
             )
-    own += [internals.local_of(tensor) for tensor in shared if is_dtensor(tensor)]
+    own += [local_of(tensor) for tensor in shared if is_sharded(tensor)]
+    shared = [value for value in shared if not is_sharded(value)]
     device = next((t.device for t in (*own, *shared) if isinstance(t, torch.Tensor) and t.is_cuda), None)
     return _size(own) + _size(shared) // world, device
 

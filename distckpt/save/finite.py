@@ -60,7 +60,7 @@ class FiniteScan:
 
     def look(self, shard: PlannedShard, file: memoryview, *, for_save: bool) -> list[NonFinite]:
         """A snapshot needs to know only of its parameters. Retention also asks about buffers and moments."""
-        if not shard.pieces:
+        if not shard.segments:
             return []
         if (key := (id(shard), for_save)) not in self._stretches:
             wanted = self._parameters | self._others if for_save else self._parameters
@@ -70,13 +70,13 @@ class FiniteScan:
 
     def _find_stretches(self, shard: PlannedShard, wanted: Set[str]) -> list[_Stretch]:
         stretches: list[_Stretch] = []
-        for piece in shard.pieces:
-            name, dtype, _, _ = self.plan.tensors[piece.tensor]
+        for segment in shard.segments:
+            name, dtype, _, _ = self.plan.tensors[segment.tensor]
             if dtype in _INFINITIES and name in wanted:
-                start = len(shard.header) + piece.offset
+                start = len(shard.header) + segment.offset
                 if not stretches or stretches[-1].dtype != dtype or stretches[-1].parts[-1][2] != start:
                     stretches.append(_Stretch(dtype, []))
-                stretches[-1].parts.append((name, start, start + (piece.stop - piece.start) * ITEM_SIZES[dtype]))
+                stretches[-1].parts.append((name, start, start + (segment.stop - segment.start) * ITEM_SIZES[dtype]))
         return stretches
 
 

@@ -11,10 +11,12 @@ from xxhash import xxh3_64_hexdigest
 
 from distckpt import comm
 from distckpt.comm.group import Gathered
+from distckpt.save.pieces import PiecedTensors, announce
 from distckpt.save.plan import Description, Plan, TensorGroup, group_tensors, make_plan
 from distckpt.state.capture import CapturedState
 from distckpt.state.models import frozen
 from distckpt.tensors.fingerprints import fingerprints
+from distckpt.tensors.sharding import Sharding
 from distckpt.values.encode import Leaf
 
 Fingerprints = dict[int, npt.NDArray[np.uint64]]  # by group, one for each of its tensors
@@ -66,6 +68,7 @@ class Ownership:
         self._rank_of = {rank: index for index, rank in enumerate(global_ranks or [0])}
         self._structure: object = None  # that `plan` was made for
         self._groups: list[TensorGroup] = []
+        self._pieced = PiecedTensors()
         self._compared: dict[int, _Compared] = {}  # by group
         self._differing: list[list[int]] = []  # for each group, the tensors that differ between replicas
         self._fingerprints: Fingerprints | None = None  # of this save, if `report` has taken them
@@ -77,7 +80,7 @@ class Ownership:
         self._fingerprints = None
         if self._structure != _structure(captured):
             return [_StructureChanged()]
-        messages: list[object] = []
+        messages = self._pieced.digests(captured)
         for group, values in self._fingerprints_of(captured).items():
             cell, differing = self._compared[group].cell, self._differing[group]
             messages.append(_ReplicaDigest(group, cell, xxh3_64_hexdigest(np.delete(values, differing).tobytes())))
@@ -87,10 +90,12 @@ class Ownership:
         return messages
 
     def update(self, captured: CapturedState, reports: Gathered) -> bool:
-        """Collective if the plan no longer holds. Says whether there is a new one."""
+        """Collective if the plan no longer holds. Says whether there is a new one. It may change `captured.trees`."""
         if reports.distinct(_StructureChanged):
             self._regroup(captured)
         elif _plan_holds(reports):
+            self._pieced.check_replicas(self._ranks, captured, reports)
+            self._pieced.tie(captured.trees)
             return False
         self._structure = None  # in case of a failure, so that the next save starts again
 
@@ -100,22 +105,28 @@ class Ownership:
                 for group, values in self._fingerprints_of(captured).items()
             ]
 
-        gathered = self._ranks.all_gather("compare replicas", all_fingerprints)
+        gathered = self._ranks.all_gather(
+            "compare replicas", lambda: [*all_fingerprints(), *self._pieced.digests(captured)]
+        )
+        self._pieced.check_replicas(self._ranks, captured, gathered)
+        self._pieced.tie(captured.trees)
         differ = _differences(gathered.distinct(_CellFingerprints), _LONG)
         self._differing = [np.flatnonzero(differ.get(group, ())).tolist() for group in range(len(self._groups))]
-        self.plan = make_plan(self._groups, list(map(set, self._differing)), self._ranks.rank)
+        self.plan = make_plan(self._groups, list(map(set, self._differing)), self._ranks.rank, self._pieced.groups)
         self._structure = _structure(captured)
         return True
 
     def _regroup(self, captured: CapturedState) -> None:
         self._structure = self._fingerprints = None
         gathered = self._ranks.all_gather(
-            "describe tensors", lambda: [*self._describe(captured.leaves), _FrozenShares(captured.frozen)]
+            "describe tensors",
+            lambda: [*self._describe(captured.leaves), *announce(captured.leaves), _FrozenShares(captured.frozen)],
         )
         self.frozen = frozen.totals(
             frozen.Share(*share) for message in gathered.distinct(_FrozenShares) for share in message.shares
         )
-        self._groups = group_tensors(gathered.with_ranks(Description))
+        self._pieced = PiecedTensors.agree(self._ranks, captured, gathered)
+        self._groups = group_tensors(gathered.with_ranks(Description), but=self._pieced.names)
         leaves = {leaf.name: index for index, leaf in enumerate(captured.leaves)}
         self._compared = {
             index: _Compared(seat[1], [leaves[name] for name, _, _ in group.tensors])
@@ -127,7 +138,7 @@ class Ownership:
         """One description for each entry and sharding, so that ranks that differ in one still share the others."""
         found: dict[tuple[str, int, bool], Description] = {}
         for _, name, dtype, shape, sharding, per_rank in leaves:
-            if sharding and sharding.cell is None:
+            if sharding is not None and (not isinstance(sharding, Sharding) or sharding.cell is None):
                 continue
             key = name.partition("/")[0], id(sharding), per_rank
             if key not in found and sharding:
@@ -153,7 +164,7 @@ class Ownership:
 
 
 def _structure(captured: CapturedState) -> object:
-    return [leaf[1:] for leaf in captured.leaves], captured.frozen
+    return [leaf[1:] for leaf in captured.leaves], captured.frozen, captured.tied_pieces
 
 
 def _plan_holds(reports: Gathered) -> bool:

@@ -1,22 +1,22 @@
 """The save plan: who holds each tensor, and which of its elements each rank writes. Pure functions of plain data."""
 
 from bisect import bisect_right
-from collections.abc import Collection, Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
 from functools import cached_property
 from itertools import accumulate
 from math import prod
 from typing import Any, NamedTuple
 
-from distckpt.comm.ranks import Ranks, has, members
+from distckpt.comm.ranks import Ranks, has, lowest, members
 from distckpt.errors import UnsupportedValueError
-from distckpt.format.geometry import Grid, Shape, cell_box
-from distckpt.format.manifest import ITEM_SIZES, ElementRun, Layout, Piece, TensorRecord
+from distckpt.format.geometry import Grid, Shape, cell_box, cell_count
+from distckpt.format.manifest import ITEM_SIZES, ElementRun, Layout, Segment, TensorRecord
 from distckpt.format.schema import Json, to_json
 from distckpt.format.shard import blank_header
+from distckpt.save.tilings import Origin, Spec, Stretch, TiledGroup, Tiling
 
 Cells = tuple[tuple[int, ...], ...]  # the ranks that hold each cell
-Spec = tuple[str, str, Shape]  # name, dtype, shape
 _HEADER_BYTES = 16 << 20  # at most, about, so that a shard of many tiny tensors still opens in safetensors
 
 
@@ -51,13 +51,13 @@ class Description:
     tensors: Any  # the name, dtype and shape of each: too many to check one by one
 
 
-def group_tensors(descriptions: Iterable[tuple[Description, Ranks]]) -> list[TensorGroup]:
-    """Each description comes with the ranks that gave it."""
+def group_tensors(descriptions: Iterable[tuple[Description, Ranks]], but: Collection[str] = ()) -> list[TensorGroup]:
+    """Each description comes with the ranks that gave it. The names in `but` are left out."""
     meshes: dict[Cells | None, int] = {None: 0}
     holders: dict[tuple[Spec, Grid, bool], dict[int, Ranks]] = {}
     for description, ranks in descriptions:
         mesh = meshes.setdefault(description.cells, len(meshes))
-        for name, dtype, shape in description.tensors:
+        for name, dtype, shape in (spec for spec in description.tensors if spec[0] not in but):
             held = holders.setdefault(((name, dtype, tuple(shape)), description.grid, description.per_rank), {})
             held[mesh] = held.get(mesh, 0) | ranks
     listed, groups = list(meshes), {}
@@ -82,7 +82,7 @@ def _units(mesh: Cells | None, ranks: Ranks, name: str) -> list[Cells]:
 
 
 class Part(NamedTuple):
-    """A piece that this rank writes, before it has a place in a shard."""
+    """A segment that this rank writes, before it has a place in a shard."""
 
     tensor: int
     variant: int
@@ -96,12 +96,24 @@ class Plan:
     layouts: tuple[Layout, ...]
     tensors: tuple[TensorRecord, ...]
     parts: list[Part]  # this rank's, largest items first, which keeps all of them aligned
-    held: tuple[int | None, ...] = ()  # for each layout, the variant of which this rank has the values, if any
+    held: tuple[int | None, ...] = ()  # for each layout, a number that is equal on ranks that have the same values
     groups: Sequence[TensorGroup] = ()  # as `make_plan` was given them
     differing: Sequence[Collection[int]] = ()
+    tiled: Sequence[TiledGroup] = ()
+    origins: Mapping[int, Sequence[Origin]] = field(default_factory=dict)  # by tensor, for those in pieces
 
     def for_rank(self, rank: int) -> "Plan":
-        return make_plan(self.groups, self.differing, rank)
+        return make_plan(self.groups, self.differing, rank, self.tiled)
+
+    def origin_of(self, segment: Segment) -> tuple[int, int]:
+        """Which of this rank's leaves of that name holds the segment, and from which of its elements."""
+        if segment.tensor not in self.origins:
+            return 0, segment.start
+        return next(
+            (piece, first + segment.start - start)
+            for (cell, start, stop), piece, first in self.origins[segment.tensor]
+            if cell == segment.variant and start <= segment.start < stop
+        )
 
     @property
     def nbytes(self) -> int:
@@ -112,7 +124,9 @@ class Plan:
         return to_json(self.tensors)
 
 
-def make_plan(groups: Sequence[TensorGroup], differing: Sequence[Collection[int]], rank: int) -> Plan:
+def make_plan(
+    groups: Sequence[TensorGroup], differing: Sequence[Collection[int]], rank: int, tiled: Sequence[TiledGroup] = ()
+) -> Plan:
     """`differing` says, for each group, which of its tensors are stored once for each unit."""
     layouts: list[Layout] = []
     tensors: list[TensorRecord] = []
@@ -139,8 +153,42 @@ def make_plan(groups: Sequence[TensorGroup], differing: Sequence[Collection[int]
                     sizes, [ITEM_SIZES[t.dtype] for t in tensors[first:]], turn, len(holders)
                 ):
                     parts.append(Part(first + index, variant, start, stop, sizes[index]))
+    origins: dict[int, list[Origin]] = {}
+    for each in tiled:
+        listed = sorted(each.tensors, key=lambda tensor: -ITEM_SIZES[tensor[0][1]])
+        tilings = {index: tiling for index, (_, tiling) in enumerate(listed, start=len(tensors))}
+        tensors += [TensorRecord(*spec, len(layouts)) for spec, _ in listed]
+        layouts.append(Layout(each.grid, (tuple(members(each.ranks)),)))
+        own = {tiling: tiling.origins_on(rank) for tiling in set(tilings.values())}
+        origins |= {index: own[tiling] for index, tiling in tilings.items()}
+        held.append(_first_alike(own, each.ranks, rank))
+        stretches = [(index, origin.stretch) for index, tiling in tilings.items() for origin in own[tiling]]
+        parts += _tiled_parts(stretches, tilings, tensors, rank)
     parts.sort(key=lambda part: -ITEM_SIZES[tensors[part.tensor].dtype])
-    return Plan(tuple(layouts), tuple(tensors), parts, tuple(held), groups, differing)
+    return Plan(tuple(layouts), tuple(tensors), parts, tuple(held), groups, differing, tiled, origins)
+
+
+def _first_alike(tilings: Iterable[Tiling], ranks: Ranks, rank: int) -> int | None:
+    """The lowest of the ranks that hold just what this one does."""
+    for holders in {holders for tiling in tilings for holders in tiling.holders.values()}:
+        ranks &= holders if has(holders, rank) else ~holders
+    return lowest(ranks) if has(ranks, rank) else None
+
+
+def _tiled_parts(
+    stretches: Iterable[tuple[int, Stretch]], tilings: Mapping[int, Tiling], tensors: Sequence[TensorRecord], rank: int
+) -> Iterator[Part]:
+    """This rank's share of its stretches. Those that the same ranks hold are laid end to end, as whole tensors are."""
+    by_holders: dict[Ranks, list[Part]] = {}
+    for index, stretch in sorted(stretches, key=lambda each: (each[1].cell, each)):
+        sizes = cell_box(tensors[index].shape, tilings[index].grid, stretch.cell).sizes
+        by_holders.setdefault(tilings[index].holders[stretch], []).append(Part(index, *stretch, sizes))
+    for holders, parts in by_holders.items():
+        shapes = [part.sizes if (count := part.stop - part.start) == prod(part.sizes) else (count,) for part in parts]
+        item_sizes = [ITEM_SIZES[tensors[part.tensor].dtype] for part in parts]
+        turn = (members(holders).index(rank) - tensors[parts[0].tensor].layout) % holders.bit_count()
+        for index, start, stop in _share(shapes, item_sizes, turn, holders.bit_count()):
+            yield parts[index]._replace(start=parts[index].start + start, stop=parts[index].start + stop)
 
 
 def _ranks_of(units: Iterable[Cells]) -> tuple[int, ...]:
@@ -183,7 +231,7 @@ def _to_row(element: int, shape: Shape, room: int) -> int:
 
 @dataclass(frozen=True)
 class PlannedShard:
-    pieces: list[Piece]
+    segments: list[Segment]
     runs: tuple[ElementRun, ...]
     header: bytes  # with room for the checksums
     data_size: int
@@ -216,15 +264,25 @@ def cut_into_shards(plan: Plan, limit: int) -> list[PlannedShard]:
     return [_lay_out(plan, parts) for parts in shards if parts]
 
 
+def _follows(plan: Plan, last: Segment, segment: Segment) -> bool:
+    """Whether one run can hold both, which are of one layout: no element of their variant lies between them."""
+    if segment.variant != last.variant or segment.tensor <= last.tensor or segment.start:
+        return False
+    grid = plan.layouts[plan.tensors[last.tensor].layout].grid
+    cell = last.variant % cell_count(grid)
+    counts = (prod(cell_box(plan.tensors[i].shape, grid, cell).sizes) for i in range(last.tensor, segment.tensor))
+    return next(counts) == last.stop and not any(counts)
+
+
 def _lay_out(plan: Plan, parts: list[Part]) -> PlannedShard:
-    pieces: list[Piece] = []
-    runs: list[tuple[int, Piece, Piece]] = []  # layout, first piece, last piece
+    segments: list[Segment] = []
+    runs: list[tuple[int, Segment, Segment]] = []  # layout, first segment, last segment
     contents, offset = [], 0
     for index, variant, start, stop, sizes in parts:
         name, dtype, shape, layout = plan.tensors[index]
-        pieces.append(piece := Piece(index, variant, start, stop, offset))
-        continues = runs and runs[-1][0] == layout
-        runs.append((layout, runs.pop()[1] if continues else piece, piece))
+        segments.append(segment := Segment(index, variant, start, stop, offset))
+        continues = runs and runs[-1][0] == layout and _follows(plan, runs[-1][2], segment)
+        runs.append((layout, runs.pop()[1] if continues else segment, segment))
         nbytes = (stop - start) * ITEM_SIZES[dtype]
         if stop - start != prod(shape):
             row = prod(sizes[1:])
@@ -236,4 +294,4 @@ def _lay_out(plan: Plan, parts: list[Part]) -> PlannedShard:
         ElementRun(first.variant, first.tensor, first.start, last.tensor, last.stop, first.offset)
         for _, first, last in runs
     )
-    return PlannedShard(pieces, spans, blank_header(contents), offset)
+    return PlannedShard(segments, spans, blank_header(contents), offset)

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 
 from distckpt.errors import UnsupportedValueError
+from distckpt.format.geometry import Region
 from distckpt.format.nodes import Node
 from distckpt.format.script import ScriptRecord
 from distckpt.state.live import Live
@@ -18,6 +19,8 @@ from distckpt.state.settings.script import script_records
 from distckpt.state.walk import Walk
 from distckpt.state.wrappers import Trainable
 from distckpt.tensors import internals
+from distckpt.tensors.holdings import local_of
+from distckpt.tensors.identity import MemoryMap
 from distckpt.values.encode import Encoder, Leaf
 from distckpt.values.generators import RNG
 from distckpt.values.nodes import attributes_of
@@ -33,6 +36,7 @@ class CapturedState:
     trees: dict[str, Node]  # by entry; shares nothing with the live state
     script: list[ScriptRecord]
     leaves: list[Leaf]
+    tied_pieces: dict[str, str]  # see `TensorEncoder`
     frozen: list[frozen.Share]
     trainables: dict[str, Trainable]  # by path
     synchronised: list[bool]  # for each leaf: DDP keeps it equal on all ranks, so a sample shows whether it is
@@ -75,6 +79,7 @@ def capture(
         trees={name: trees[name] for name in live.names},
         script=script_records(live, trees),
         leaves=walk.leaves,
+        tied_pieces=walk.tied_pieces,
         frozen=walk.frozen,
         trainables=walk.trainables,
         synchronised=[role & _SYNCHRONISED != 0 for role in roles],
@@ -142,7 +147,14 @@ def _roles(
         roles.update(zip(map(id, chain(values, map(internals.local_of, sharded))), repeat(role)))
     held = list(map(attrgetter("local"), leaves))
     by_identity = zip(map(roles.get, map(id, held)), held, strict=True)
-    return [role or roles.get(_memory(tensor), 0) for role, tensor in by_identity], watched
+    found = [role or roles.get(_memory(tensor), 0) for role, tensor in by_identity]
+    if unknown := [i for i, role in enumerate(found) if not role and isinstance(leaves[i].sharding, Region)]:
+        moments = (value for each in states.values() for state in each for value in state.values())
+        tensors = (local_of(each) for each in chain(owned.values(), moments) if isinstance(each, torch.Tensor))
+        flat = MemoryMap((tensor, _STEPPED) for tensor in tensors if _memory(tensor))
+        for index in unknown:
+            found[index] = flat.label_around(held[index]) or 0
+    return found, watched
 
 
 def _dtensors_among(values: Collection[Any]) -> list[torch.Tensor]:
@@ -151,8 +163,7 @@ def _dtensors_among(values: Collection[Any]) -> list[torch.Tensor]:
 
 
 def _memory(tensor: torch.Tensor) -> tuple[int, int] | None:
-    if internals.is_dtensor_type(type(tensor)):
-        tensor = internals.local_of(tensor)
+    tensor = local_of(tensor)
     if type(tensor) is not torch.Tensor and type(tensor) is not torch.nn.Parameter:
         return None
     return (tensor.data_ptr(), tensor.nbytes) if tensor.layout is torch.strided else None

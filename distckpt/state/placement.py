@@ -10,6 +10,8 @@ from distckpt.format.nodes import Node, fields_of, nodes_in, options_of, tag_of
 from distckpt.state.optim.optimizers import OptimizerView, groups_of
 from distckpt.state.targets import Placed, Template
 from distckpt.tensors import internals
+from distckpt.tensors.holdings import is_sharded, local_of
+from distckpt.tensors.pieces import Piece
 from distckpt.tensors.sharding import is_dtensor
 from distckpt.values.nodes import tensors_in
 
@@ -47,7 +49,7 @@ def beside(parameter: Any, state: Node, group: Node, placements: Node, moves_sta
     `placements` is from `unusual_placements`. Without `moves_state`, what was on the CPU stays there, since the
     optimizer's own `load_state_dict` will move it or means to keep it there.
     """
-    if parameter.is_cpu and not is_dtensor(parameter):
+    if not is_sharded(parameter) and parameter.is_cpu:
         return None
     step = state.get("step") if type(state) is dict else None
     on_device = type(group) is dict and bool(group.get("fused") or group.get("capturable"))
@@ -55,6 +57,8 @@ def beside(parameter: Any, state: Node, group: Node, placements: Node, moves_sta
 
     def template(node: Node, record: TensorRecord) -> torch.Tensor | Placed | None:
         options = options_of(node)
+        if isinstance(parameter, Piece) and record.shape == parameter.shape and node is not step:
+            return parameter
         if is_dtensor(parameter):
             if "dtensor" in options:
                 return _as_saved(parameter, record, placements.get(record.name) if type(placements) is dict else None)
@@ -62,7 +66,7 @@ def beside(parameter: Any, state: Node, group: Node, placements: Node, moves_sta
                 return parameter  # type: ignore[no-any-return]
         is_counter = not record.shape and (node is step or parameter.ndim > 0)
         moved = moves_state and (on_device or not is_counter or "dtensor" in options)
-        return torch.empty(0, device=parameter.device) if moved or "device" in options else None
+        return torch.empty(0, device=local_of(parameter).device) if moved or "device" in options else None
 
     return template
 
@@ -115,7 +119,8 @@ def like_present(current: Any, path: str, owner: object, sharded: Mapping[str, t
             return parameter  # type: ignore[no-any-return]
         if record.name in present or "dtensor" not in options_of(node):
             return present.get(record.name)
-        alike = [(name in record.name, len(name), name) for name, p in sharded.items() if p.shape == record.shape]
+        on_meshes = ((name, parameter) for name, parameter in sharded.items() if is_dtensor(parameter))
+        alike = [(name in record.name, len(name), name) for name, p in on_meshes if p.shape == record.shape]
         return sharded[max(alike)[2]] if alike else None
 
     return template

@@ -15,8 +15,10 @@ from distckpt.state.models.buckets import Rebuild
 from distckpt.state.models.frozen import Share
 from distckpt.state.targets import Targets
 from distckpt.tensors import subclasses
+from distckpt.tensors.holdings import is_sharded, lists_its_pieces, local_of, whole_shape
 from distckpt.tensors.identity import place_of, storage_of
-from distckpt.tensors.sharding import DTYPE_NAMES, is_dtensor, local_part
+from distckpt.tensors.pieces import Piece
+from distckpt.tensors.sharding import DTYPE_NAMES
 from distckpt.values.encode import Encoder
 from distckpt.values.nodes import dense_name
 from distckpt.values.subclass_nodes import SavedSubclass
@@ -70,20 +72,23 @@ class LoadPlan:
         name = dense_name(node)
         if name is None and isinstance(live, torch.Tensor) and (saved := SavedSubclass.of(node)):
             return self._subclass_in_place(live, saved, path, lenient, required)
-        if name is None or not is_dense_tensor(live):
+        if name is None and lists_its_pieces(live):
+            self.problems.append(f"{path} is a piece of a tensor here, but no ordinary tensor in the checkpoint")
+            return True
+        if name is None or not (is_dense_tensor(live) or lists_its_pieces(live)):
             return False
         record = self.targets.record(name)
-        if live.is_meta:
+        if local_of(live).is_meta:
             self.problems.append(f"{path} is on the meta device, so it has no memory to load into")
-        elif record.shape != live.shape:
-            self.problems.append(f"{path} has the shape {tuple(live.shape)} here and {record.shape} in the checkpoint")
+        elif record.shape != (shape := whole_shape(live)):
+            self.problems.append(f"{path} has the shape {shape} here and {record.shape} in the checkpoint")
         else:
             self._read_into(live, name, path, lenient, required)
         return True
 
     def _subclass_in_place(self, live: Any, saved: SavedSubclass, path: str, lenient: bool, required: bool) -> bool:
         """False if `live` is of the saved class but made up otherwise: the class's own `copy_` may know what to do."""
-        cls = type(local_part(live)[0])
+        cls = type(live if lists_its_pieces(live) else local_of(live))
         if not subclasses.is_wrapper(live) or not same_name(cls, saved.class_name):
             self.problems.append(
                 f"{path} is a {cls.__name__} here and a {saved.class_name.rpartition(':')[2]} in the checkpoint: "
@@ -120,7 +125,7 @@ class LoadPlan:
                 tensor = tensor.view(boxes[key].sizes)
             if (boxes[key].sizes, self.targets.record(name).dtype) != (tensor.shape, DTYPE_NAMES[tensor.dtype]):
                 return None
-            found.append((name, tensor, None if is_dtensor(tensor) else boxes[key]))
+            found.append((name, tensor, None if is_sharded(tensor) else boxes[key]))
         return found
 
     def _read_into(
@@ -159,11 +164,16 @@ class LoadPlan:
         self._referred[place] = name if self._referred.get(place, name) == name else None
 
     def reuse(self, pairs: Iterable[tuple[torch.Tensor, Node]], *, required: bool = False) -> list[torch.Tensor]:
-        """Read saved tensors into the live ones that they are to replace, to save memory. Returns those that fit."""
+        """Read saved tensors into the live ones that they are to replace, to save memory. Returns those that fit.
+
+        Pieces are not replaced but filled, whether they fit or not, and are not returned.
+        """
         reused = []
         for live, node in pairs:
             name = dense_name(node)
-            if name and self.can_hold(live, node) and _has_saved_strides(live, node) and not self.targets.has(name):
+            if lists_its_pieces(live):
+                self.in_place(live, node, name or self.entry, required=required)
+            elif name and self.can_hold(live, node) and _has_saved_strides(live, node) and not self.targets.has(name):
                 self.targets.into(name, live.detach() if live.requires_grad else live, required=required)
                 reused.append(live)
             elif subclasses.is_wrapper(live) and (saved := SavedSubclass.of(node)) and saved.record.shape == live.shape:
@@ -178,21 +188,27 @@ class LoadPlan:
         That code may spoil them, say by clearing a buffer before it copies into it. So the loader looks whether they
         have changed afterwards, and if so loads the entry again from copies.
         """
+        pairs = list(pairs)
+        self.reuse((pair for pair in pairs if lists_its_pieces(pair[0])), required=required)
         if not self.may_lend:
             return
         taken = self.targets.storages()
-        free = [(live, node) for live, node in pairs if is_dense_tensor(live) and storage_of(live) not in taken]
-        self.lent.setdefault(self.entry, []).extend(local_part(live)[0] for live in self.reuse(free, required=required))
+        dense = [(live, node) for live, node in pairs if not lists_its_pieces(live) and is_dense_tensor(live)]
+        free = [(live, node) for live, node in dense if storage_of(live) not in taken]
+        self.lent.setdefault(self.entry, []).extend(map(local_of, self.reuse(free, required=required)))
 
 
 def is_dense_tensor(value: Any) -> bool:
-    plain = type(value) is torch.Tensor or type(value) is torch.nn.Parameter or is_dtensor(value)
+    """Or a DTensor of one, or a `Piece`."""
+    plain = type(value) in (torch.Tensor, torch.nn.Parameter, Piece) or (
+        is_sharded(value) and not lists_its_pieces(value)
+    )
     plain = plain and not subclasses.is_wrapper(value)
     return plain and value.layout is torch.strided and value.dtype in DTYPE_NAMES and not value.is_nested
 
 
 def _has_saved_strides(live: torch.Tensor, node: Node) -> bool:
     strides = options_of(node).get("strides")
-    if is_dtensor(live):
+    if is_sharded(live):
         return True
     return integers_of(strides) == live.stride() if strides else live.is_contiguous()

@@ -2,7 +2,7 @@
 
 import ctypes
 import mmap
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from functools import lru_cache
 from math import prod
 from typing import Any, NamedTuple
@@ -10,12 +10,14 @@ from typing import Any, NamedTuple
 import torch
 
 from distckpt.errors import StateMismatchError
-from distckpt.format.geometry import Box, Shape
+from distckpt.format.geometry import Box, Shape, cell_box
 from distckpt.format.manifest import Manifest, TensorRecord
 from distckpt.format.nodes import CustomNode, Node, ObjectNode, integers_of, nodes_in, options_of, tag_of, tensor_name
-from distckpt.tensors import sharding
+from distckpt.tensors import sharding, uneven
+from distckpt.tensors.holdings import boxes_of, lists_its_pieces, local_of, whole_shape
 from distckpt.tensors.identity import storage_of
-from distckpt.tensors.sharding import DTYPES, is_dtensor
+from distckpt.tensors.pieces import Piece
+from distckpt.tensors.sharding import DTYPES, Sharding, is_dtensor
 from distckpt.tensors.subclasses import wrapper_class
 from distckpt.values.decode import decode
 from distckpt.values.encode_tensors import may_overlap
@@ -57,6 +59,8 @@ class Targets:
         self.all: list[Target] = []
         self.optional: dict[int, str] = {}  # the saved names of some of `all`, by index: see `into`
         self.ambiguous: list[str] = []  # saved names, each of which takes the lowest rank's value
+        self.uneven: list[uneven.UnevenCell] = []  # for `place_uneven`
+        self._on_grids: dict[int, Sharding] = {}  # the DTensors among `all`, by index
         self._room_for_gaps = _GAPS + 16 * sum(shard.data_size for shard in manifest.shards)
         self._by_name: dict[str, torch.Tensor] = {}
         self._sharded_like: dict[int, torch.Tensor | None] = {}  # by the id of a "subclass" node
@@ -70,14 +74,14 @@ class Targets:
 
         With `views`, another view of the memory, such as a transpose, is no rival: it was stored apart.
         """
-        local = sharding.local_part(live)[0]
+        local = local_of(live)
         address = local.data_ptr()
-        first, view = self._claims.setdefault((address, local.nbytes), (name, local)) if address else (name, local)
-        return name if first != name and first and views and _form(view) != _form(local) else first
+        first, view = self._claims.setdefault((address, local.nbytes), (name, live)) if address else (name, live)
+        return name if first != name and first and views and _form(view) != _form(live) else first
 
     def storages(self) -> set[object]:
         """The allocations of all that has been claimed."""
-        return {storage_of(local) for _, local in self._claims.values()}
+        return {storage_of(live) for _, live in self._claims.values()}
 
     def has(self, name: str) -> bool:
         return name in self._by_name
@@ -86,7 +90,7 @@ class Targets:
         return self.manifest.is_ambiguous(name, self.rank)
 
     def into(self, name: str, live: torch.Tensor, *, required: bool = False, box: Box | None = None) -> None:
-        """Read a saved tensor into live memory: all of it, a DTensor's part, or else the part that `box` says.
+        """Read a saved tensor into live memory: all of it, this rank's pieces, or else the part that `box` says.
 
         `required` says that any checkpoint that fits the state overwrites this memory or discards it. Otherwise the
         target is optional: an older checkpoint may leave it as it is, so a read that fails must not have touched it.
@@ -94,12 +98,20 @@ class Targets:
         if self._by_name.get(name) is live:
             return
         self._by_name.setdefault(name, live)
-        if not required:
-            self.optional[len(self.all)] = name
         if self.is_ambiguous(name):
             self.ambiguous.append(name)
-        local, box = (live, box) if box else sharding.box_of(live)
-        self.all.append(Target(*self.manifest.find(name, self.rank), local, box))
+        before = len(self.all)
+        self._add(*self.manifest.find(name, self.rank), live, box)
+        if not required:
+            self.optional |= dict.fromkeys(range(before, len(self.all)), name)
+
+    def place_uneven(self, messages: Iterable[uneven.UnevenCell]) -> None:
+        """Call it before reading, with the `uneven` of all ranks: they move other ranks' parts too."""
+        unusual = uneven.by_name(messages)
+        for index, held in self._on_grids.items():
+            name, _, shape, _ = self.manifest.tensors[self.all[index].record]
+            if name in unusual:
+                self.all[index] = self.all[index]._replace(box=uneven.own_box(name, shape, held, unusual[name]))
 
     def value(self, node: Node, template: Template | None = None, rank: int | None = None) -> Callable[[], Any]:
         """Make room for the tensors of a plain value. The result builds the value once they have been read."""
@@ -125,6 +137,19 @@ class Targets:
     def inner_boxes(self, saved: SavedSubclass, box: Box) -> dict[str, Box]:
         """What this rank needs of a subclass's inner tensors, to hold `box` of it."""
         return saved.inner_boxes(box, self.record, self.rank is not None)
+
+    def _add(self, record: int, version: int, live: torch.Tensor, box: Box | None) -> None:
+        held = None if box or not is_dtensor(live) or lists_its_pieces(live) else sharding.grid_of(live)
+        if held and held.cell is not None:
+            name, _, shape, _ = self.manifest.tensors[record]
+            self._on_grids[len(self.all)] = held
+            local = local_of(live)
+            if not sharding.has_usual_size(live, held):
+                self.uneven.append(uneven.Uneven(held, tuple(local.shape)).message(name))
+            parts = [(local, cell_box(shape, held.grid, held.cell))]
+        else:
+            parts = [(live, box)] if box else boxes_of(live)
+        self.all += [Target(record, version, *part) for part in parts]
 
     def _fetch(self, node: Node) -> torch.Tensor:
         saved = None if tag_of(node) == "tensor" else SavedSubclass.of(node)
@@ -162,17 +187,20 @@ class Targets:
             self.ambiguous.append(name)
         like = template(node, record) if template else None
         like, placements = like if isinstance(like, Placed) else (like, None)
-        if like is not None and is_dtensor(like):
+        result: torch.Tensor
+        box = None
+        if isinstance(like, Piece) and like.shape == record.shape:
+            result = like.with_tensor(like.tensor.new_empty(like.tensor.shape, dtype=DTYPES[record.dtype]))
+        elif like is not None and is_dtensor(like):
             result = sharding.sharded_like(like, record.shape, DTYPES[record.dtype], placements)
-            local, box = sharding.box_of(result)
         else:
             device = like.device if like is not None else self.device if "device" in options else None
-            local = result = self._empty(record.shape, options.get("strides"), DTYPES[record.dtype], device or _CPU)
+            result = self._empty(record.shape, options.get("strides"), DTYPES[record.dtype], device or _CPU)
             box = _whole(record.shape)
-        if local.nbytes >= _HUGE_PAGE:
+        if (local := local_of(result)).nbytes >= _HUGE_PAGE:
             _advise_huge_pages(local)
         self._by_name[name] = result
-        self.all.append(Target(index, version, local, box))
+        self._add(index, version, result, box)
 
     def _empty(self, shape: Shape, saved_strides: Node, dtype: torch.dtype, device: torch.device) -> torch.Tensor:
         """A slice keeps the gaps between its elements, within a limit: strides are only a claim in a file."""
@@ -187,7 +215,8 @@ class Targets:
 
 
 def _form(tensor: torch.Tensor) -> object:
-    return tensor.shape, tensor.stride(), tensor.dtype
+    local = local_of(tensor)
+    return whole_shape(tensor), local.shape, local.stride(), local.dtype
 
 
 def _advise_huge_pages(tensor: torch.Tensor) -> None:

@@ -1,14 +1,17 @@
 """Recognise a tensor by its memory, since `state_dict` gives views of parameters and not the parameters."""
 
+from bisect import bisect_right
+from collections.abc import Iterable
 from itertools import count
-from typing import Any
+from typing import Any, Generic, TypeVar
 from weakref import WeakKeyDictionary
 
 import torch
 
-from distckpt.tensors import internals
-from distckpt.tensors.sharding import is_dtensor
+from distckpt.tensors.holdings import local_of
 from distckpt.tensors.subclasses import flatten, is_wrapper
+
+T = TypeVar("T")
 
 _serials: WeakKeyDictionary[torch.UntypedStorage, int] = WeakKeyDictionary()
 _next_serial = count()
@@ -37,9 +40,26 @@ def lasting_place_of(local: torch.Tensor) -> object:
     return _serials.setdefault(local.untyped_storage(), next(_next_serial)), local.storage_offset(), local.stride()
 
 
+class MemoryMap(Generic[T]):
+    """Finds the flat buffer that a piece is a view of. It is given ordinary tensors, each with a label."""
+
+    def __init__(self, buffers: Iterable[tuple[torch.Tensor, T]]) -> None:
+        dense = [(buffer, label) for buffer, label in buffers if buffer.numel() and buffer.is_contiguous()]
+        dense.sort(key=lambda each: (each[0].data_ptr(), each[0].nbytes))
+        self._buffers = dense
+        self._starts = [buffer.data_ptr() for buffer, _ in dense]
+
+    def label_around(self, view: torch.Tensor) -> T | None:
+        if not view.numel() or not (after := bisect_right(self._starts, view.data_ptr())):
+            return None
+        buffer, label = self._buffers[after - 1]
+        is_inside = view.data_ptr() + view.nbytes <= buffer.data_ptr() + buffer.nbytes
+        return label if is_inside and view.device == buffer.device else None
+
+
 def _first_local(tensor: Any) -> torch.Tensor:
     """A subclass that wraps other tensors has no memory of its own."""
-    local = internals.local_of(tensor) if is_dtensor(tensor) else tensor
+    local = local_of(tensor)
     if is_wrapper(local) and (inner := list(flatten(local).inner.values())):
         return _first_local(inner[0].local)
     return local

@@ -20,6 +20,7 @@ from distckpt.classes import CachedByClass
 DDP = "torch.nn.parallel.distributed.DistributedDataParallel"
 FSDP1 = "torch.distributed.fsdp.fully_sharded_data_parallel.FullyShardedDataParallel"
 ZERO = "torch.distributed.optim.zero_redundancy_optimizer.ZeroRedundancyOptimizer"
+SHARDED_TENSOR = "torch.distributed._shard.sharded_tensor.api.ShardedTensor"
 ACTIVATION_WRAPPER = "torch.distributed.algorithms._checkpoint.checkpoint_wrapper.ActivationWrapper"
 WRAPPERS = {
     DDP: "module",
@@ -261,10 +262,12 @@ def quantized(integers: torch.Tensor, dtype: torch.dtype, shape: torch.Size, *pa
     return result
 
 
-def empty_wrapper(cls: Any, shape: Any, dtype: torch.dtype) -> torch.Tensor:
+NO_TORCH_FUNCTION: Any = torch._C._disabled_torch_function_impl  # for a subclass that has only `__torch_dispatch__`
+
+
+def empty_wrapper(cls: Any, shape: Any, dtype: torch.dtype, device: torch.device | None = None) -> Any:
     """An instance of a tensor subclass that has no memory and no attributes. Its constructor does not run."""
-    wrapper: torch.Tensor = torch.Tensor._make_wrapper_subclass(cls, shape, dtype=dtype)
-    return wrapper
+    return torch.Tensor._make_wrapper_subclass(cls, shape, dtype=dtype, device=device)
 
 
 def has_started_workers(loader: Any) -> bool:

@@ -47,7 +47,7 @@ def is_dtensor(value: object) -> bool:
 
 
 def local_part(tensor: torch.Tensor) -> tuple[torch.Tensor, Shape]:
-    """The elements that this rank holds, and where in the whole tensor they begin."""
+    """Of an ordinary tensor, or a DTensor on a grid: the elements that this rank holds, and where they begin."""
     if not is_dtensor(tensor):
         return tensor, (0,) * tensor.ndim
     local, sharding = internals.local_of(tensor), sharding_of(tensor)
@@ -56,36 +56,63 @@ def local_part(tensor: torch.Tensor) -> tuple[torch.Tensor, Shape]:
     return local, cell_box(tuple(tensor.shape), sharding.grid, sharding.cell).offsets
 
 
+def grid_of(dtensor: Any) -> Sharding | None:
+    """None if a strided placement leaves each rank several boxes."""
+    return _sharding(dtensor.device_mesh, tuple(dtensor.placements), dtensor.ndim)
+
+
+def has_usual_size(dtensor: Any, sharding: Sharding) -> bool:
+    """Whether this rank's part is as large as `torch.chunk` makes it."""
+    if sharding.cell is None:
+        return True
+    expected = cell_box(tuple(dtensor.shape), sharding.grid, sharding.cell).sizes
+    found = tuple(internals.local_of(dtensor).shape)
+    return found == expected or (0 in found and 0 in expected)
+
+
 def sharding_of(dtensor: Any) -> Sharding:
-    sharding = _sharding(dtensor.device_mesh, tuple(dtensor.placements), dtensor.ndim)
-    if sharding.cell is not None:
-        expected = cell_box(tuple(dtensor.shape), sharding.grid, sharding.cell).sizes
-        found = tuple(internals.local_of(dtensor).shape)
-        if found != expected and (0 not in found or 0 not in expected):
-            raise UnsupportedValueError(
-                f"a DTensor of shape {tuple(dtensor.shape)} placed as {dtensor.placements} should have a local "
-                f"shape of {expected}, but has {found}"
-            )
+    """For what can only be cut as `torch.chunk` cuts, such as a quantized tensor."""
+    if not (sharding := grid_of(dtensor)):
+        raise _no_block(dtensor.placements)
+    if not has_usual_size(dtensor, sharding):
+        raise wrong_local_shape(dtensor, cell_box(tuple(dtensor.shape), sharding.grid, sharding.cell or 0).sizes)
     return sharding
 
 
+def wrong_local_shape(dtensor: Any, expected: Shape) -> UnsupportedValueError:
+    return UnsupportedValueError(
+        f"a DTensor of shape {tuple(dtensor.shape)} placed as {dtensor.placements} should have a local "
+        f"shape of {expected}, but has {tuple(internals.local_of(dtensor).shape)}"
+    )
+
+
+def refuse_partial(placements: tuple[Any, ...]) -> None:
+    if any(internals.sharded_dim(each) is None and not each.is_replicate() for each in placements):
+        raise _no_block(placements)
+
+
+def _no_block(placements: tuple[Any, ...]) -> UnsupportedValueError:
+    return UnsupportedValueError(
+        f"a DTensor placed as {placements} holds no plain block of its tensor on each rank: "
+        "redistribute it to Shard and Replicate placements"
+    )
+
+
 @lru_cache(maxsize=256)
-def _sharding(mesh: Any, placements: tuple[Any, ...], ndim: int) -> Sharding:
+def _sharding(mesh: Any, placements: tuple[Any, ...], ndim: int) -> Sharding | None:
+    refuse_partial(placements)
     cuts: list[tuple[int, int]] = []  # (mesh dimension, tensor dimension), in the order in which they apply
     for axis, placement in reversed(list(enumerate(placements))):
         dim = internals.sharded_dim(placement)
-        if dim is None and placement.is_replicate():
+        if dim is None:
             continue
         # A strided shard, as FSDP2 puts over tensor parallelism, is a plain one that applies after the later cuts.
         position, factor = 0, 1
-        while dim is not None and factor < internals.split_factor(placement) and position < len(cuts):
+        while factor < internals.split_factor(placement) and position < len(cuts):
             factor *= mesh.size(cuts[position][0]) if cuts[position][1] == dim % ndim else 1
             position += 1
-        if dim is None or factor != internals.split_factor(placement):
-            raise UnsupportedValueError(
-                f"a DTensor placed as {placements} holds no plain block of its tensor on each rank: "
-                "redistribute it to Shard and Replicate placements"
-            )
+        if factor != internals.split_factor(placement):
+            return None
         cuts.insert(position, (axis, dim % ndim))
     axes = [axis for axis, _ in cuts]
     grid = tuple((dim, mesh.size(axis)) for axis, dim in cuts)
@@ -128,7 +155,9 @@ def sharded_like(
 
     if placements is None:
         placements = tuple(each if agrees(internals.sharded_dim(each)) else Replicate() for each in template.placements)
-    grid, _, cell = _sharding(template.device_mesh, placements, len(shape))
+    if not (sharding := _sharding(template.device_mesh, placements, len(shape))):
+        raise _no_block(placements)
+    grid, _, cell = sharding
     sizes = (0,) if cell is None else cell_box(shape, grid, cell).sizes
     local = torch.empty(sizes, dtype=dtype, device=internals.local_of(template).device)
     strides = torch.empty(shape, device="meta").stride()

@@ -18,7 +18,8 @@ from distckpt.errors import StateMismatchError
 from distckpt.format.geometry import Box, Shape, cell_box
 from distckpt.format.nodes import Node, SubclassNode
 from distckpt.tensors import internals
-from distckpt.tensors.sharding import Sharding, box_of, is_dtensor, local_part, sharding_of
+from distckpt.tensors.holdings import boxes_of
+from distckpt.tensors.sharding import Sharding, box_of, is_dtensor, sharding_of
 
 
 class Cut(enum.Enum):
@@ -100,7 +101,7 @@ def plain_parts(tensor: torch.Tensor, name: str = "") -> Iterator[tuple[str, tor
     Where the wrapper can be resharded, every element is some rank's exactly once, replicas apart.
     """
     if not is_wrapper(tensor):
-        yield name, *local_part(tensor)
+        yield from ((name, view, box.offsets) for view, box in boxes_of(tensor))
         return
     _, parts, _, own_box = flatten(tensor)
     for key, (local, shape, sharding) in parts.items():

@@ -8,20 +8,23 @@ import torch
 
 from distckpt.classes import name_of
 from distckpt.errors import UnsupportedValueError
+from distckpt.format.geometry import Region
 from distckpt.format.nodes import Node
-from distckpt.tensors import internals, subclasses
-from distckpt.tensors.sharding import DTYPE_NAMES, Sharding, is_dtensor, sharding_of
+from distckpt.tensors import holdings, internals, subclasses
+from distckpt.tensors.holdings import GLOBAL_SHAPE
+from distckpt.tensors.sharding import DTYPE_NAMES, Sharding, grid_of, has_usual_size, is_dtensor
+from distckpt.tensors.uneven import Uneven
 from distckpt.values.objects.registry import refusal
 
 
 class Leaf(NamedTuple):
-    """A tensor to be stored. All but `local` is its structure, which decides the plan."""
+    """A tensor to be stored, or one piece of it. All but `local` is its structure, which decides the plan."""
 
     local: torch.Tensor  # by reference: the elements that this rank holds
     name: str
     dtype: str
     shape: tuple[int, ...]
-    sharding: Sharding | None
+    sharding: Sharding | Uneven | Region | None  # which elements those are; None for all
     per_rank: bool
 
 
@@ -33,6 +36,7 @@ class TensorEncoder(ABC):
         self.per_rank = False  # whether the walk is inside a `PerRank`
         self._names: set[str] = {"__metadata__"}
         self._tied: dict[object, Leaf] = {}
+        self.tied_pieces: dict[str, str] = {}  # the name of the leaf for each path that has none of its own
 
     @abstractmethod
     def value(self, value: Any, path: str, depth: int = 0) -> Node:
@@ -40,7 +44,7 @@ class TensorEncoder(ABC):
 
     def tensor(self, tensor: torch.Tensor, path: str) -> Node:
         kind = type(tensor)
-        if kind is not torch.Tensor or tensor.requires_grad:
+        if kind is not torch.Tensor or tensor.requires_grad or hasattr(tensor, GLOBAL_SHAPE):
             return self._special(tensor, path)
         if tensor.layout is not torch.strided or tensor.is_nested or tensor.dtype not in DTYPE_NAMES:
             return self._in_parts(tensor, path)
@@ -67,11 +71,11 @@ class TensorEncoder(ABC):
         self._tied.update(zip(ties, leaves, strict=True))
         self._names |= names
 
-    def _leaf(self, local: torch.Tensor, shape: torch.Size, sharding: Sharding | None, path: str) -> str:
+    def _leaf(self, local: torch.Tensor, shape: torch.Size, sharding: Sharding | Uneven | None, path: str) -> str:
         if local.is_conj() or local.is_neg():
             local = local.resolve_conj().resolve_neg()
-        if not (address := local.data_ptr()) and local.nbytes and (local.is_cpu or local.is_cuda):
-            raise UnsupportedValueError(f"the memory of {path} has been freed, so it has no values to save")
+        if not (address := local.data_ptr()):
+            _refuse_freed(local, path)
         where: Any = address or empty_place(local)
         if where in self._tied:  # rare, and only then is the rest worth looking at
             where = (where, _view_of(local, shape))
@@ -96,7 +100,9 @@ class TensorEncoder(ABC):
         if internals.is_fsdp1_parameter(tensor):
             raise UnsupportedValueError(f"{path}: {internals.FSDP1_REFUSAL}")
         parameter = isinstance(tensor, torch.nn.Parameter)
-        if subclasses.is_wrapper(tensor):
+        if holdings.lists_its_pieces(tensor):
+            node = self._in_pieces(tensor, path)
+        elif subclasses.is_wrapper(tensor):
             node = self.wrapper(tensor, path)
         elif is_dtensor(tensor):
             node = self._sharded(tensor, path)
@@ -110,7 +116,7 @@ class TensorEncoder(ABC):
 
     def _sharded(self, dtensor: Any, path: str) -> Node:
         try:
-            sharding = sharding_of(dtensor)
+            sharding = grid_of(dtensor)
         except UnsupportedValueError as error:
             raise UnsupportedValueError(f"{path}: {error}") from None
         local = internals.local_of(dtensor)
@@ -118,13 +124,39 @@ class TensorEncoder(ABC):
             raise UnsupportedValueError(
                 f"{path} is a DTensor of a {type(local).__name__} on {local.device}, {local.layout}"
             )
-        return self._part(local, dtensor.shape, sharding, path)
+        if not sharding:
+            return self._in_pieces(dtensor, path)
+        held = sharding if has_usual_size(dtensor, sharding) else Uneven(sharding, tuple(local.shape))
+        return self._part(local, dtensor.shape, held, path)
 
-    def _part(self, local: torch.Tensor, shape: torch.Size, sharding: Sharding, path: str) -> Node:
-        options: dict[str, Node] = {"dtensor": True}
-        if not local.is_cpu:
-            options["device"] = local.device.type
-        return ["tensor", self._leaf(local, shape, sharding, path), options]
+    def _part(self, local: torch.Tensor, shape: torch.Size, sharding: Sharding | Uneven, path: str) -> Node:
+        return ["tensor", self._leaf(local, shape, sharding, path), _sharded_options(local)]
+
+    def _in_pieces(self, tensor: torch.Tensor, path: str) -> Node:
+        """A leaf for each piece, all under one name."""
+        try:
+            pieces = holdings.pieces_of(tensor)
+        except UnsupportedValueError as error:
+            raise UnsupportedValueError(f"{path}: {error}") from None
+        shape, first = pieces[0].shape, pieces[0].tensor
+        if first.dtype not in DTYPE_NAMES or any(each.tensor.dtype != first.dtype for each in pieces):
+            raise UnsupportedValueError(f"the pieces of {path} differ in dtype, or have one that is not known")
+        held = [(each.tensor.resolve_conj().resolve_neg(), each.region) for each in pieces if each.tensor.numel()]
+        for local, _ in held:
+            if local.is_meta:
+                raise UnsupportedValueError(f"{path} is on the meta device, so it has no values to save")
+            if not local.data_ptr():
+                _refuse_freed(local, path)
+        place = tuple((local.data_ptr(), _view_of(local, shape), region) for local, region in held)
+        if held and (tied := self._tied.get((place, 0))):
+            self.tied_pieces[path] = name = tied.name
+        else:
+            name = self._new_name(path)
+            for number, (local, region) in enumerate(held or [(first, pieces[0].region)]):
+                leaf = Leaf(local, name, DTYPE_NAMES[local.dtype], shape, region, self.per_rank)
+                self._tied[place or name, number] = leaf
+                self.leaves.append(leaf)
+        return ["tensor", name, _sharded_options(first)]
 
     def wrapper(self, tensor: torch.Tensor, path: str, *, own_part: bool = False) -> Node:
         try:
@@ -182,6 +214,16 @@ def empty_place(local: torch.Tensor) -> tuple[int, int]:
 
 def _view_of(local: torch.Tensor, shape: tuple[int, ...]) -> object:
     return local.dtype, shape, local.stride(), local.device
+
+
+def _refuse_freed(local: torch.Tensor, path: str) -> None:
+    """For a tensor without an address."""
+    if local.nbytes and (local.is_cpu or local.is_cuda):
+        raise UnsupportedValueError(f"the memory of {path} has been freed, so it has no values to save")
+
+
+def _sharded_options(local: torch.Tensor) -> dict[str, Node]:
+    return {"dtensor": True} if local.is_cpu else {"dtensor": True, "device": local.device.type}
 
 
 def _options(tensor: torch.Tensor) -> dict[str, Node]:

@@ -15,6 +15,7 @@ import torch
 
 from distckpt.format.nodes import Node
 from distckpt.tensors import internals
+from distckpt.tensors.holdings import GLOBAL_SHAPE
 from distckpt.values.encode import CODECS, Encoder, Leaf
 from distckpt.values.encode_tensors import empty_place
 
@@ -125,7 +126,7 @@ def _describe(tensors: list[torch.Tensor], locals_: list[torch.Tensor]) -> Colum
     kinds = list(map(type, locals_))
     if not set(kinds) <= set(_PLAIN) or not set(map(attrgetter("layout"), locals_)) <= {torch.strided}:
         return None
-    if any(map(attrgetter("is_nested"), locals_)):
+    if any(map(attrgetter("is_nested"), locals_)) or any(map(hasattr, locals_, repeat(GLOBAL_SHAPE))):
         return None
     places: list[Any] = list(map(torch.Tensor.data_ptr, locals_))
     if not all(places):

@@ -18,6 +18,7 @@ from distckpt.state.adapters.bind_module import bind_module
 from distckpt.state.models import frozen
 from distckpt.state.plan import LoadPlan
 from distckpt.state.targets import Targets
+from distckpt.tensors.uneven import UnevenCell
 from distckpt.weights import names
 from distckpt.weights.entries import Entry
 from distckpt.weights.importing.checkpoint import ForeignCheckpoint
@@ -177,6 +178,8 @@ class _WeightLoad:
 
         self._begin(match)
         finish = group.run_on_all("bind", bind)
+        if uneven := group.all_gather("find uneven parts", lambda: plan.targets.uneven).distinct(UnevenCell):
+            group.run_on_all("place uneven parts", lambda: plan.targets.place_uneven(uneven))
         read(manifest.reads(plan.targets))
         group.run_on_all("change the model", finish)
         for note in dict.fromkeys(plan.notes) if group.rank == 0 else ():

@@ -130,11 +130,11 @@ def test_only_lost_bytes_justify_an_older_step(tmp_path):
     with intercepted(run, refuse(errno.EIO), ["scandir"]), pytest.raises(CheckpointError, match="cannot list"):
         resumed(run)
 
-    manifest_of(run, 2).write_bytes(sealed(unsealed(manifest_of(run, 2)), version=3))
+    manifest_of(run, 2).write_bytes(sealed(unsealed(manifest_of(run, 2)), version=4))
     before = files_in(run)
-    with pytest.raises(CheckpointError, match="version 3"):
+    with pytest.raises(CheckpointError, match="version 4"):
         resumed(run)
-    with pytest.raises(CheckpointError, match="version 3"), Job(run, keep=1) as job:
+    with pytest.raises(CheckpointError, match="version 4"), Job(run, keep=1) as job:
         job.resume(1)
         job.put(2)
     assert files_in(run) == before

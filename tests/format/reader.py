@@ -11,8 +11,8 @@ BLOCK = 262144
 def unseal(file, kind):
     raw = file.read_bytes()
     fields = json.loads(raw)
-    assert (fields["format"], fields["version"]) == (kind, 1)
-    assert fields["checksum"] == xxhash.xxh3_64_hexdigest(raw.partition(b"\n")[2])
+    assert fields["format"] == kind and fields["version"] in (1, 3)
+    assert fields["checksum"] == xxhash.xxh3_64_hexdigest(raw.partition(b"\n")[2], fields["version"] - 1)
     return fields
 
 
@@ -24,6 +24,8 @@ def item_size(dtype):
 def positions(shape, grid, cell):
     """Where the elements of a cell, in row-major order, are in the whole tensor."""
     ranges, digits = [range(size) for size in shape], []
+    if isinstance(grid, dict):
+        ranges, grid = [range(at, at + size) for at, size in zip(*grid["boxes"][cell], strict=True)], []
     for _, parts in reversed(grid):
         cell, digit = divmod(cell, parts)
         digits.insert(0, digit)
@@ -56,7 +58,7 @@ class Reader:
         for index in range(first, last + 1):
             _, dtype, shape, layout = self.manifest["tensors"][index]
             grid, cells, size = self.manifest["layouts"][layout][0], 1, item_size(dtype)
-            for _, parts in grid:
+            for _, parts in [(None, len(grid["boxes"]))] if isinstance(grid, dict) else grid:
                 cells *= parts
             version, cell = divmod(variant, cells)
             elements = self._bytes.setdefault((index, version), {})

@@ -9,7 +9,7 @@ from distckpt.errors import CorruptCheckpointError
 from distckpt.format.manifest import (
     ElementRun,
     Layout,
-    Piece,
+    Segment,
     TensorRecord,
     dump_manifest,
     parse_commit,
@@ -49,8 +49,8 @@ def test_any_flipped_bit_or_cut_is_damage(version):
 def test_a_newer_version_is_refused_by_name_whatever_follows():
     with pytest.raises(NewerFormatError, match=r"version 12.*upgrade"):
         parse_commit(b'{"format":"distckpt","version":12,\0anything')
-    with pytest.raises(NewerFormatError, match=r"version 3.*upgrade"):
-        parse_commit(dump_manifest(manifest(), 3))
+    with pytest.raises(NewerFormatError, match=r"version 4.*upgrade"):
+        parse_commit(dump_manifest(manifest(), 4))
 
 
 def test_unknown_fields_are_ignored():
@@ -91,9 +91,9 @@ def test_the_impossible_is_refused_despite_a_right_checksum(path, value):
         parse_commit(raw), parse_manifest(raw)
 
 
-def test_a_run_spells_out_as_pieces():
-    assert manifest().locate(0, 0, 2) == [(0, Piece(0, 0, 0, 2, 0))]
-    assert manifest().locate(1, 1, 4) == [(1, Piece(1, 1, 0, 4, 8))]
+def test_a_run_spells_out_as_segments():
+    assert manifest().locate(0, 0, 2) == [(0, Segment(0, 0, 0, 2, 0))]
+    assert manifest().locate(1, 1, 4) == [(1, Segment(1, 1, 0, 4, 8))]
 
 
 @pytest.mark.parametrize(

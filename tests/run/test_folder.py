@@ -23,14 +23,14 @@ def test_a_listing_tells_commits_leftovers_and_damage_apart(tmp_path, folder):
     (write_step(tmp_path, commit(1)) / "00000001-00001.safetensors").write_bytes(b"short")
     (write_step(tmp_path, commit(2)) / "manifest.json").rename(tmp_path / "step-00000020/manifest.json.0123abcd.tmp")
     (write_step(tmp_path, commit(3)) / "manifest.json").write_bytes(b"")
-    (write_step(tmp_path, commit(4)) / "manifest.json").write_bytes(b'{"format":"distckpt","version":3}')
+    (write_step(tmp_path, commit(4)) / "manifest.json").write_bytes(b'{"format":"distckpt","version":4}')
     write_step(tmp_path, commit(5)).rename(tmp_path / "step-00000050.old")
     short, unfinished, damaged, newer = folder.scan().values()
     assert (short.commit, short.wrong_size) == (commit(1), (1,))
     assert (unfinished.commit, unfinished.problem, unfinished.shards) == (None, None, {"00000002": (0, 1)})
     assert unfinished.temporary == ("manifest.json.0123abcd.tmp",)
     assert "is empty" in damaged.problem and not damaged.fatal
-    assert "version 3" in newer.problem and newer.fatal
+    assert "version 4" in newer.problem and newer.fatal
 
 
 def test_a_step_folder_is_known_under_any_name(tmp_path):

@@ -89,8 +89,8 @@ def test_a_rank_with_empty_shards_sees_the_same_ties(tmp_path):
 def refusals(rank, root):
     mesh = init_device_mesh("cpu", (2,))
     cases = [({"sum": DTensor.from_local(torch.ones(2), mesh, [Partial()])}, "sum: .*redistribute")]
-    uneven = DTensor.from_local(torch.ones(1 + 2 * rank), mesh, [Shard(0)], shape=torch.Size([4]), stride=(1,))
-    cases.append(({"ragged": uneven}, "ragged: .*should have a local shape"))
+    uneven = DTensor.from_local(torch.ones(1 + rank), mesh, [Shard(0)], shape=torch.Size([4]), stride=(1,))
+    cases.append(({"ragged": uneven}, "ragged .*local shapes do not make up"))
     for original_parameters in (False, True):
         model = FullyShardedDataParallel(
             nn.Linear(4, 4), device_id=torch.device("cpu"), use_orig_params=original_parameters

@@ -10,6 +10,7 @@ from distckpt.state.adapters.base import Adapter
 from distckpt.state.binding import Binding
 from distckpt.state.plan import Finish, nothing
 from distckpt.state.walk import Walk
+from distckpt.tensors.holdings import lists_its_pieces
 from distckpt.tensors.subclasses import is_wrapper
 from distckpt.values.decode import decode
 from distckpt.values.encode import array_bytes
@@ -27,7 +28,7 @@ class TensorAdapter(Adapter):
     def bind(self, binding: Binding, obj: torch.Tensor, node: Node, path: str, depth: int) -> Finish | None:
         plan, is_parameter = binding.plan, isinstance(obj, torch.nn.Parameter)
         # An item may be replaced, so it is filled only where that changes nothing else.
-        if depth and not is_parameter and not plan.can_hold(obj, node):
+        if depth and not is_parameter and not lists_its_pieces(obj) and not plan.can_hold(obj, node):
             return None
         if plan.in_place(obj, node, path, lenient=not is_parameter, required=path == plan.entry):
             return nothing

@@ -27,7 +27,7 @@ from distckpt.state.optim.optimizers import shape_of
 from distckpt.state.plan import Finish, Note, nothing
 from distckpt.state.walk import Walk
 from distckpt.state.wrappers import PerRank
-from distckpt.tensors.sharding import local_part
+from distckpt.tensors.holdings import local_of
 from distckpt.values.decode import decode
 from distckpt.values.generators import RNG
 from distckpt.values.nodes import OBJECT_TAGS, children_of, dense_name, holds_objects, live_children
@@ -115,7 +115,7 @@ def _bind_keyed_by_tensors(binding: Binding, obj: dict[Any, Any], items: Node, p
     """A key that is a parameter of the model is to stay that very parameter."""
 
     def identity(key: object) -> object:
-        return (local_part(key)[0].data_ptr(), key.shape) if isinstance(key, torch.Tensor) else key
+        return (local_of(key).data_ptr(), key.shape) if isinstance(key, torch.Tensor) else key
 
     build = binding.new_value(items, None, path)
     live_keys = {identity(key): key for key in obj}

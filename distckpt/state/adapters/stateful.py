@@ -20,8 +20,8 @@ from distckpt.state.ranks.spread import check_data_position
 from distckpt.state.walk import Walk
 from distckpt.state.wrappers import PlainValue
 from distckpt.tensors.conversion import check_range
+from distckpt.tensors.holdings import lists_its_pieces, local_of
 from distckpt.tensors.identity import storage_of
-from distckpt.tensors.sharding import local_part
 from distckpt.values.nodes import (
     children_of,
     holds_objects,
@@ -77,7 +77,9 @@ class StatefulAdapter(Adapter):
         if items_of(tree) == {} and not isinstance(obj, torch.amp.GradScaler):  # a disabled scaler has no state
             plan.warn(f"{path} saved nothing, so it starts afresh: its state_dict() was empty")
 
-        pairs = [(live, saved) for live, saved in paired_tensors(current, tree) if is_dense_tensor(live)]
+        pairs = list(paired_tensors(current, tree))
+        plan.reuse(pair for pair in pairs if lists_its_pieces(pair[0]))
+        pairs = [(live, saved) for live, saved in pairs if not lists_its_pieces(live) and is_dense_tensor(live)]
         if sum(live.numel() * live.itemsize for live, _ in pairs) >= COPIED_BELOW:
             plan.lend((live, saved) for live, saved in pairs if storage_of(live) not in binding.module_storages)
         for live, saved in pairs:
@@ -110,7 +112,7 @@ def _check_conversions(current: Any, saved: Any, path: str) -> None:
         if present is None or present.dtype == values.dtype or present.is_meta:
             continue
         if is_dense_tensor(values) and is_dense_tensor(present):
-            source, destination = local_part(values)[0], local_part(present)[0]
+            source, destination = local_of(values), local_of(present)
             if source.shape == destination.shape:
                 check_range(source, destination, name)
 

@@ -14,8 +14,8 @@ from distckpt.state.models.modules import ModuleView
 from distckpt.state.wrappers import Trainable
 from distckpt.tensors import internals
 from distckpt.tensors.fingerprints import fingerprints
+from distckpt.tensors.holdings import boxes_of
 from distckpt.tensors.identity import lasting_place_of
-from distckpt.tensors.sharding import local_part
 from distckpt.tensors.stored_fingerprints import fingerprint_shares
 from distckpt.tensors.subclasses import is_wrapper, plain_parts
 
@@ -124,7 +124,8 @@ def _measure(known: dict[str, Any], view: ModuleView, names: Collection[str], sa
     for name in stale:
         parameter = parameters[name]
         term = sum(next(terms) * _weight_of(part) for part, _, _ in parts[name]) % 2**64
-        kind, where = f"{parameter.dtype} {tuple(parameter.shape)}", str(local_part(parameter)[1])
+        kind = f"{parameter.dtype} {tuple(parameter.shape)}"
+        where = str([box.offsets for _, box in boxes_of(parameter)])
         known[name] = _Measure(stamps[name], hashes[name], kind, where, term)
 
 

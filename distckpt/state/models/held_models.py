@@ -17,8 +17,8 @@ from distckpt.state.plan import Finish, LoadPlan, is_dense_tensor
 from distckpt.state.wrappers import wrapped_attribute
 from distckpt.tensors import internals
 from distckpt.tensors.fingerprints import fingerprints
+from distckpt.tensors.holdings import is_sharded, local_of
 from distckpt.tensors.identity import place_of
-from distckpt.tensors.sharding import is_dtensor, local_part
 from distckpt.values.nodes import (
     add_options,
     attributes_of,
@@ -51,7 +51,7 @@ class HeldModel:
         return {
             name: parameter
             for name, parameter in self.parameters()
-            if not is_dtensor(parameter) and (name in ignored or not name.startswith(tuple(self.ddp)))
+            if not is_sharded(parameter) and (name in ignored or not name.startswith(tuple(self.ddp)))
         }
 
     def _walk(self, module: nn.Module, path: str) -> None:
@@ -121,14 +121,14 @@ def watch_renamed(plan: LoadPlan, obj: object, state: Any, tree: Node, path: str
     places = {place_of(parameter) for model in models_of(obj) for _, parameter in model.parameters()} - filled
     shapes = {plan.targets.record(name).shape for name in _spare_tensors(state, tree)} if places else set()
     suspects = {
-        name: local_part(live)[0]
+        name: local_of(live)
         for name, live in tensors_in(state, path)
         if is_dense_tensor(live) and not live.is_meta and live.shape in shapes and place_of(live) in places
     }
 
     def measure() -> list[int]:
         """An object that assigns what it loads has other tensors afterwards."""
-        held = {place_of(local_part(each)[0]) for model in models_of(obj) for _, each in model.parameters()}
+        held = {place_of(local_of(each)) for model in models_of(obj) for _, each in model.parameters()}
         tensors = [tensor for tensor in suspects.values() if place_of(tensor) in held and tensor.numel()]
         return [*fingerprints(tensors, [True] * len(tensors)), *map(internals.version_of, tensors)]
 

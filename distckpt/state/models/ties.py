@@ -9,9 +9,9 @@ import torch
 from torch import nn
 
 from distckpt.libraries import libraries_of
+from distckpt.tensors.holdings import local_of
 from distckpt.tensors.identity import lasting_place_of, place_of
 from distckpt.tensors.internals import version_of
-from distckpt.tensors.sharding import local_part
 from distckpt.tensors.subclasses import is_wrapper
 from distckpt.wording import abridged
 
@@ -89,4 +89,4 @@ def _train_apart(*weights: _NamedWeight) -> bool:
 
 
 def _memory_of(parameter: torch.Tensor) -> object:
-    return None if is_wrapper(parameter) else lasting_place_of(local_part(parameter)[0])
+    return None if is_wrapper(parameter) else lasting_place_of(local_of(parameter))
