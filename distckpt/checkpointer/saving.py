@@ -1,5 +1,7 @@
 """The steps of a save and of a snapshot, in their order, and what follows when one has diverged."""
 
+import logging
+import sys
 import time
 from collections.abc import Callable, Iterable
 from concurrent.futures import Future
@@ -21,6 +23,8 @@ from distckpt.run.scores import plain_metrics
 from distckpt.save.shards import Draft
 from distckpt.state.capture import CapturedState, capture
 from distckpt.state.models.frozen import FrozenChange, changes_in, save_from_now_on
+
+log = logging.getLogger("distckpt")
 
 
 def save(
@@ -130,6 +134,8 @@ def _propose(
         attempt.cluster.check_training_groups()
         cache, overlap = attempt.capture_cache, attempt.options.overlap
         captured.append(capture(state.entries, attempt.cluster.world, cache, quick=not for_save, overlap=overlap))
+        if captured[0].lacks_gradients:
+            _refuse_inside_accumulation(attempt)
         state.divergence.training_begins()
         proposal = _proposal(attempt, step, metrics, pin, captured[0].trees)
         return [*proposal, *changes_in(captured[0].trainables), *attempt.ownership.report(captured[0])]
@@ -147,6 +153,15 @@ def _propose(
     scan = state.divergence.scan_for(plan, captured[0])
     draft = Draft(commit, captured[0].trees, attempt.ownership.frozen, plan, captured[0].script, scan, for_save)
     return captured[0], draft, proposals
+
+
+def _refuse_inside_accumulation(attempt: Checkpointer) -> None:
+    """A job's last chance to save goes ahead, since it would otherwise lose far more than a few micro-batches."""
+    problem = "falls inside a gradient accumulation, and the gradients that the engine has summed cannot be saved"
+    if not attempt.writer.job_is_stopping.is_set() and process.is_success(sys.exc_info()[1]):
+        raise CheckpointError(f"This save {problem}. Save after the optimizer's step: maybe_save() waits for it")
+    if attempt.cluster.rank == 0:
+        log.warning("The last save %s. A resume goes on without them", problem)
 
 
 def _proposal(attempt: Checkpointer, step: object, metrics: object, pin: bool, entries: Iterable[str]) -> list[object]:

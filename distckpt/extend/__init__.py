@@ -7,13 +7,17 @@ from distckpt.extend.queue import SaveQueue
 from distckpt.extend.requests import request_save
 from distckpt.extend.values import check_savable, read_values
 from distckpt.redaction import public_url
-from distckpt.state.wrappers import PlainValue
+from distckpt.state.flat import FlatModel, Slice
+from distckpt.state.wrappers import OptionalState, PlainValue
 from distckpt.values.generators import global_generators
 
 __all__ = [
+    "FlatModel",
     "LoaderPosition",
+    "OptionalState",
     "PlainValue",
     "SaveQueue",
+    "Slice",
     "check_savable",
     "global_generators",
     "public_url",

@@ -1,8 +1,12 @@
-"""DeepSpeed, which is refused: it keeps the weights and the moments in flat buffers that `state_dict` does not show."""
+"""DeepSpeed's own objects, which are refused as entries. `distckpt.integrations.deepspeed` makes entries of them."""
+
+from typing import Any
 
 import torch
 
 from distckpt.libraries.base import Library
+
+ADAMS = ("FusedAdam", "DeepSpeedCPUAdam")
 
 
 class DeepSpeed(Library):
@@ -12,9 +16,20 @@ class DeepSpeed(Library):
         "deepspeed.runtime.base_optimizer.DeepSpeedOptimizer",  # of its ZeRO and mixed-precision optimizers
     )
     refusal = (
-        "DeepSpeed is not supported: its engine keeps weights and moments where state_dict() does not show them. "
-        "Use the engine's own save_checkpoint, or shard with torch.distributed.fsdp.fully_shard (FSDP2)"
+        "DeepSpeed keeps weights and moments where state_dict() does not show them. Use state_of(engine) as the "
+        "state, with `from distckpt.integrations.deepspeed import state_of`"
     )
+
+
+def is_adam(optimizer: object) -> bool:
+    cls = type(optimizer)
+    return cls.__name__ in ADAMS and cls.__module__.startswith("deepspeed.")
+
+
+def reapply_schedule(scheduler: Any) -> None:
+    """After a load. Its own schedulers save only their position, so the rate there follows from the script's config."""
+    if type(scheduler).__module__ == "deepspeed.runtime.lr_schedules" and scheduler.last_batch_iteration >= 0:
+        scheduler.step(scheduler.last_batch_iteration)
 
 
 def is_partitioned(parameter: torch.Tensor | None) -> bool:

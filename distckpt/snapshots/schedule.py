@@ -12,7 +12,8 @@ from torch.optim.optimizer import register_optimizer_step_post_hook, register_op
 
 from distckpt.policy.schedule import least_loss_interval
 from distckpt.run.lineage import Lineage
-from distckpt.state.live import Live, holders_in
+from distckpt.state.flat import FlatModel
+from distckpt.state.live import Live, flat_models_in, holders_in
 from distckpt.state.optim.accumulation import Accumulation
 from distckpt.tensors import internals
 
@@ -84,6 +85,7 @@ class StepWatch:
         self._needs_step: bool | None = None  # None until the state has been looked at
         self._scalers: list[Any] = []
         self._scales: list[float] = []
+        self._flat_models: list[FlatModel] = []
         self._owner = os.getpid(), threading.get_ident()
         # One hook for all optimizers also sees those inside wrappers.
         self._hooks = [register_optimizer_step_post_hook(self._post_hook)]
@@ -96,6 +98,7 @@ class StepWatch:
         self._needs_step = live.has_optimizer() and not any(group.get("capturable") for group in groups)
         self._scalers = [obj for _, obj in live.of_kind("stateful") if isinstance(obj, torch.amp.GradScaler)]
         self._scales = [scaler.get_scale() for scaler in self._scalers]
+        self._flat_models = flat_models_in(state)
         self._stepped = False
         self._accumulation.restart()
         self.may_miss_a_step = not self._needs_step or any(scaler.is_enabled() for scaler in self._scalers)
@@ -111,11 +114,12 @@ class StepWatch:
         self._stepped = False
         self._accumulation.count_call(state)
         needs_none = not self._needs_step and not self._accumulation.is_open(state)
-        self.step_has_ended = stepped or needs_none or self._scales != before
+        has_begun_next = any(model.is_accumulating() for model in self._flat_models)
+        self.step_has_ended = (stepped or needs_none or self._scales != before) and not has_begun_next
 
     def close(self) -> None:
         """Any thread may call it. Another than the caller's leaves the hooks, which that one may be going through."""
-        self._before_step, self._scalers = None, []
+        self._before_step, self._scalers, self._flat_models = None, [], []
         for hook in self._hooks if self._owner == (os.getpid(), threading.get_ident()) else ():
             hook.remove()
 

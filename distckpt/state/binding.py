@@ -13,6 +13,7 @@ from distckpt.state.kinds import adapter_of, classify
 from distckpt.state.live import Live
 from distckpt.state.placement import like_present
 from distckpt.state.plan import Finish, LoadPlan, Note, is_dense_tensor, nothing
+from distckpt.state.wrappers import OptionalState
 from distckpt.tensors.identity import storage_of
 from distckpt.tensors.sharding import is_dtensor
 from distckpt.values.encode import CODECS
@@ -45,6 +46,8 @@ class Binding:
             plan.entry, before = name, len(plan.problems)
             if name in trees:
                 steps[name] = self.item(self.live.entries[name], trees[name], name)
+            elif isinstance(self.live.entries[name], OptionalState):
+                plan.warn(f"The checkpoint has no entry {name!r}, so that stays as it is")
             else:
                 plan.problems.append(f"the entry {name!r} is not in the checkpoint, which has {list(trees)}")
             if len(plan.problems) > before:

@@ -14,6 +14,8 @@ from distckpt.format.nodes import Node
 from distckpt.format.script import ScriptRecord
 from distckpt.state.live import Live
 from distckpt.state.models import doubts, frozen
+from distckpt.state.models.flat import FlatModuleView
+from distckpt.state.optim.flat import FlatOptimizerView
 from distckpt.state.outlines import Outlines
 from distckpt.state.settings.script import script_records
 from distckpt.state.walk import Walk
@@ -43,6 +45,7 @@ class CapturedState:
     stepped: list[bool]  # for each leaf: a parameter or the state of one of `optimizers`
     optimizers: list[torch.optim.Optimizer]
     watched: list[torch.Tensor]  # the DTensors among those, which count their own changes
+    lacks_gradients: bool = False  # that an engine has summed for its next step
 
 
 @dataclass(frozen=True)
@@ -86,6 +89,7 @@ def capture(
         stepped=[role & _STEPPED != 0 for role in roles],
         optimizers=[view.optimizer for view in live.optimizers.values()],
         watched=watched,
+        lacks_gradients=any(view.model.is_accumulating() for view in live.views if isinstance(view, FlatModuleView)),
     )
 
 
@@ -150,7 +154,9 @@ def _roles(
     found = [role or roles.get(_memory(tensor), 0) for role, tensor in by_identity]
     if unknown := [i for i, role in enumerate(found) if not role and isinstance(leaves[i].sharding, Region)]:
         moments = (value for each in states.values() for state in each for value in state.values())
-        tensors = (local_of(each) for each in chain(owned.values(), moments) if isinstance(each, torch.Tensor))
+        views = (view for view in live.optimizers.values() if isinstance(view, FlatOptimizerView))
+        written = chain(owned.values(), moments, *(view.flat_moments() for view in views))
+        tensors = (local_of(each) for each in written if isinstance(each, torch.Tensor))
         flat = MemoryMap((tensor, _STEPPED) for tensor in tensors if _memory(tensor))
         for index in unknown:
             found[index] = flat.label_around(held[index]) or 0

@@ -13,8 +13,10 @@ from distckpt.errors import InvalidArgumentError, UnsupportedValueError
 from distckpt.format.nodes import is_flat
 from distckpt.libraries import refuse_unsupported
 from distckpt.state.kinds import adapter_of, classify
+from distckpt.state.models.flat import FlatModel, as_flat, view_of
 from distckpt.state.models.modules import ModuleView
 from distckpt.state.optim.dummy_steps import dummy_steps_undone
+from distckpt.state.optim.flat import FlatOptimizerView, models_stepped_by
 from distckpt.state.optim.optimizers import OptimizerView, StateDictView, has_torch_shape, optimizer_in
 from distckpt.state.optim.positions import Positions
 from distckpt.state.optim.reach import Reach, reach
@@ -60,7 +62,7 @@ def check_entries(state: object) -> None:
 class Live:
     """The state as it is during one save or load, on the caller's thread. Asks each object for its state only once."""
 
-    def __init__(self, state: Mapping[str, object], view_of: Callable[[Any], ModuleView] = ModuleView) -> None:
+    def __init__(self, state: Mapping[str, object], view_of: Callable[[Any], ModuleView] = view_of) -> None:
         check_entries(state)
         self._view_of = view_of
         present = {name: obj for name, obj in state.items() if obj is not None}
@@ -126,9 +128,16 @@ class Live:
             return self.view(obj) if kind == "module" else None
         if id(obj) in self._optimizers:
             return self._optimizers[id(obj)]
-        if kind == "optimizer":
+        if kind == "optimizer" and (models := models_stepped_by(obj, self.views)):
+            self._optimizers[id(obj)] = FlatOptimizerView(obj, self.name_of, models)
+        elif kind == "optimizer":
             self._optimizers[id(obj)] = OptimizerView(obj, self.name_of)
         elif kind == "stateful" and (optimizer := optimizer_in(obj)):
+            if optimizer is obj and any(view.slices for view in models_stepped_by(obj, self.views)):
+                raise UnsupportedValueError(
+                    f"{type(obj).__name__} has its own state_dict, so its state for a flat buffer cannot be saved by "
+                    "the names of the parameters. Use an optimizer such as AdamW, Lion or SGD"
+                )
             state = self.state_if_any(obj)
             if has_torch_shape(optimizer, state):
                 self._optimizers[id(obj)] = StateDictView(obj, self.name_of, state)
@@ -200,6 +209,10 @@ def holders_in(state: Mapping[str, object]) -> list[Found]:
     """The modules and optimizers, at any depth, with their paths."""
     found = (item for name, obj in state.items() for item in _objects_in(obj, name, 0, set()))
     return [item for item in found if item[1] != "stateful"]
+
+
+def flat_models_in(state: Mapping[str, object]) -> list[FlatModel]:
+    return [flat for _, kind, obj in holders_in(state) if kind == "module" and (flat := as_flat(obj))]
 
 
 def _objects_in(obj: Any, path: str, depth: int, searched: set[int]) -> Iterator[Found]:

@@ -9,8 +9,7 @@ from functools import cached_property
 from itertools import count
 from typing import Any, TypeVar
 
-from torch import nn
-
+from distckpt.state.models.flat import FlatModuleView, as_flat
 from distckpt.state.models.modules import ModuleView
 from distckpt.state.wrappers import unwrap, wrapped_attribute
 from distckpt.tensors.module_internals import ModuleContents, contents_of
@@ -54,8 +53,10 @@ class Outlines:
     def begin_walk(self) -> None:
         self._previous, self._current = self._current, {}
 
-    def view(self, module: nn.Module) -> ModuleView:
-        """It gives the same answers as `ModuleView(module)`."""
+    def view(self, module: Any) -> ModuleView:
+        """It gives the same answers as `view_of(module)`."""
+        if flat := as_flat(module):
+            return FlatModuleView(flat)
         root = unwrap(module, modules=False)
         if not (contents := contents_of(root)):
             return ModuleView(module)

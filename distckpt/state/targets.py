@@ -198,7 +198,7 @@ class Targets:
             result = self._empty(record.shape, options.get("strides"), DTYPES[record.dtype], device or _CPU)
             box = _whole(record.shape)
         if (local := local_of(result)).nbytes >= _HUGE_PAGE:
-            _advise_huge_pages(local)
+            advise_huge_pages(local)
         self._by_name[name] = result
         self._add(index, version, result, box)
 
@@ -219,7 +219,7 @@ def _form(tensor: torch.Tensor) -> object:
     return whole_shape(tensor), local.shape, local.stride(), local.dtype
 
 
-def _advise_huge_pages(tensor: torch.Tensor) -> None:
+def advise_huge_pages(tensor: torch.Tensor) -> None:
     """Faulting in small pages one at a time would take longer than reading their contents."""
     if tensor.is_cpu and hasattr(mmap, "MADV_HUGEPAGE") and (address := tensor.data_ptr()):
         start = address - address % mmap.PAGESIZE

@@ -7,6 +7,7 @@ from torch import nn
 
 from distckpt.classes import CachedByClass
 from distckpt.errors import UnsupportedValueError
+from distckpt.state.flat import FlatModel
 from distckpt.tensors.internals import WRAPPERS, lineage
 
 _registered: dict[type, str] = {}
@@ -32,6 +33,10 @@ class PlainValue:
         raise TypeError("this entry is read as new values, never in place")
 
 
+class OptionalState:
+    """A base for an object with `state_dict` that a checkpoint may lack. It then stays as it is, with a warning."""
+
+
 @dataclass(eq=False)
 class Trainable:
     """Marks a module of which only the buffers and the parameters that train are saved.
@@ -40,13 +45,13 @@ class Trainable:
     that has once trained or been saved, or that changes after `resume`, is saved from then on even if it is frozen.
     """
 
-    module: nn.Module
+    module: nn.Module | FlatModel
     saved: set[str] = field(default_factory=set, init=False, repr=False)
     changed: set[str] = field(default_factory=set, init=False, repr=False)  # and the other ranks do not know yet
     frozen: dict[str, Any] = field(default_factory=dict, init=False, repr=False)  # what is known of their values
 
     def __post_init__(self) -> None:
-        if not isinstance(unwrap(self.module), nn.Module):
+        if not isinstance(unwrap(self.module), nn.Module | FlatModel):
             raise UnsupportedValueError(f"Trainable takes an nn.Module, not a {type(self.module).__name__}")
 
 

@@ -11,6 +11,7 @@ from torch import nn
 
 from distckpt.errors import InvalidArgumentError, StateMismatchError
 from distckpt.libraries.descriptions import read_description
+from distckpt.state.models.flat import FlatModuleView, as_flat
 from distckpt.state.models.modules import ModuleView
 from distckpt.state.wrappers import Trainable, unwrap
 from distckpt.tensors.lazy import ComputedTensor
@@ -101,6 +102,8 @@ class _SuffixMatcher:
 
 def view_of(model: object) -> ModuleView:
     module = unwrap(model.module if isinstance(model, Trainable) else model, modules=False)
+    if flat := as_flat(module):
+        return FlatModuleView(flat)
     if not isinstance(module, nn.Module):
         raise InvalidArgumentError(
             f"The model must be an nn.Module, not a {type(model).__name__}. If that wraps one, use register_wrapper."

@@ -182,6 +182,6 @@ def test_deepspeed_is_refused_at_the_first_resume(tmp_path):
     emptied = nn.Linear(1, 1)
     emptied.weight.ds_shape, emptied.weight.data = emptied.weight.shape, torch.empty(0)
     for entry in (engine, nn.ModuleDict({"inside": engine}), optimizer, emptied):
-        with pytest.raises(distckpt.UnsupportedValueError, match="DeepSpeed is not supported"):
+        with pytest.raises(distckpt.UnsupportedValueError, match=r"Use state_of\(engine\)"):
             resume(tmp_path, {"model": entry})
     assert resume(tmp_path, {"model": named_like("mine", "DeepSpeedEngine", nn.Sequential)(nn.Linear(1, 1))}) == 0

@@ -3,8 +3,10 @@
 import torch
 
 from distckpt.format.nodes import Node, OptimizerFields, ParameterNode
+from distckpt.state.adapters.bind_flat import bind_flat_gradients, bind_flat_state
 from distckpt.state.binding import Binding
-from distckpt.state.optim import gradients, implied
+from distckpt.state.optim import adams, gradients, implied
+from distckpt.state.optim.flat import FlatOptimizerView
 from distckpt.state.optim.optimizers import OptimizerView, shape_of
 from distckpt.state.placement import beside, like_present
 from distckpt.state.plan import Finish, LoadPlan
@@ -25,7 +27,8 @@ def bind_optimizer(
     for name, (group, parameter) in view.parameters.items():
         key = keys[name]
         if key not in params:
-            plan.problems.append(f"{path} has the parameter {name}, which the saved optimizer did not have")
+            if parameter.requires_grad:  # an engine such as ZeRO takes the frozen ones out of its optimizer
+                plan.problems.append(f"{path} has the parameter {name}, which the saved optimizer did not have")
             continue
         _, label, shape = params[key]
         first = labels.setdefault(group, label)
@@ -41,12 +44,20 @@ def bind_optimizer(
         if _position(label) < len(view.groups):
             labels.setdefault(_position(label), label)
 
-    _note_unclaimed(plan, view, params, set(keys.values()), path)
+    stateless = params.keys() - saved["state"].keys() if isinstance(view, FlatOptimizerView) else ()
+    _note_unclaimed(plan, view, params, {*keys.values(), *stateless}, path)
     _check_class(plan, view, saved, labels, path)
     check_spread(plan, path, nodes, tuple(f"{path}/{key}/" for key in params))
     inner_steps = _bind_implied(binding, view, saved, keys, path)
-    by_saved_name = {keys[name]: parameter for name, (_, parameter) in view.parameters.items()}
+    by_saved_name = {keys[name]: parameter for name, parameter in view.gradient_holders().items()}
     inner_steps.append(gradients.bind(plan, view.optimizer, by_saved_name, saved.get("gradients")))
+
+    state: dict[torch.Tensor, Finish] = {}
+    if isinstance(view, FlatOptimizerView):
+        settings = {index: saved["groups"][label] for index, label in labels.items()}
+        state = bind_flat_state(plan, view, nodes, settings, path, required=required)
+        inner_steps.append(bind_flat_gradients(plan, view, keys, saved.get("gradients"), path))
+        nodes = {name: node for name, node in nodes.items() if name not in view.sliced}
 
     # A rollback in mid-run needs no second copy of the state, and a captured CUDA graph reads a tensor `lr` by address.
     present = [(view.state_of(view.parameters[name][1]), node) for name, node in nodes.items()]
@@ -54,7 +65,6 @@ def bind_optimizer(
     reuse = plan.reuse if view.is_plain else plan.lend
     reuse((pair for value, node in present for pair in paired_tensors(value, node)), required=required)
 
-    state: dict[torch.Tensor, Finish] = {}
     for name, node in nodes.items():
         group, parameter = view.parameters[name]
         template = beside(parameter, node, saved["groups"][labels[group]], saved.get("placements"), view.is_plain)
@@ -69,6 +79,7 @@ def bind_optimizer(
     def finish() -> None:
         values = {index: build() for index, build in groups.items()}
         view.install(values, {parameter: build() for parameter, build in state.items()} | other_state(), extra())
+        adams.convert_counts(view.inner)
         for step in inner_steps:
             step()
 
@@ -117,6 +128,8 @@ def _check_class(
     plan: LoadPlan, view: OptimizerView, saved: OptimizerFields, labels: dict[int, str], path: str
 ) -> None:
     ours, theirs = type(view.inner).__name__, saved["class"]
+    if ours != theirs and adams.can_take(view.inner, theirs, saved["state"].values()):
+        return
     lacking = any(view.defaults.keys() - (items_of(saved["groups"][label]) or {}).keys() for label in labels.values())
     if ours != theirs and (lacking or {ours, theirs} <= vars(torch.optim).keys()):  # else it may just be renamed
         plan.problems.append(f"{path} is a {ours} here and a {theirs} in the checkpoint")

@@ -9,6 +9,7 @@ from distckpt.state.adapters.base import Adapter
 from distckpt.state.adapters.bind_module import bind_module, frozen_keys
 from distckpt.state.adapters.parts import bind_parts
 from distckpt.state.binding import Binding
+from distckpt.state.flat import FlatModel
 from distckpt.state.models import buckets, constants, frozen
 from distckpt.state.models.modules import ModuleView
 from distckpt.state.plan import Finish, is_dense_tensor
@@ -21,7 +22,7 @@ class ModuleAdapter(Adapter):
     kind = "module"
 
     def matches(self, obj: Any) -> bool:
-        return isinstance(obj, nn.Module | Trainable)
+        return isinstance(obj, nn.Module | Trainable | FlatModel)
 
     def encode(self, walk: Walk, obj: Any, path: str, depth: int) -> Node:
         view = walk.live.view(obj)

@@ -8,6 +8,7 @@ from distckpt.state.adapters.bind_optimizer import bind_optimizer
 from distckpt.state.adapters.parts import bind_parts
 from distckpt.state.binding import Binding
 from distckpt.state.optim import gradients, implied
+from distckpt.state.optim.flat import FlatOptimizerView
 from distckpt.state.optim.optimizers import OptimizerView, is_plain_optimizer, shape_of
 from distckpt.state.placement import unusual_placements
 from distckpt.state.plan import Finish
@@ -61,7 +62,8 @@ def encode_optimizer(walk: Walk, view: OptimizerView, path: str) -> Node:
     if inner := implied.inner_optimizers(walk.live, view.optimizer):
         fields["inner"] = {name: walk.item(each, f"{path}/inner/{name}", 1) for name, each in inner.items()}
     if not walk.quick and gradients.are_wanted(view.optimizer):  # no snapshot falls inside an accumulation
-        summed = gradients.of({key: each for key, (_, each) in view.parameters.items()})
+        summed = gradients.of(view.gradient_holders())
+        summed |= view.gradient_pieces() if isinstance(view, FlatOptimizerView) else {}
         if summed:
             fields["gradients"] = walk.items(summed, f"{path}/gradients", 0, walk.value)
     return ["optimizer", fields]

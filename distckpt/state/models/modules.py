@@ -30,7 +30,7 @@ class ModuleView:
         self._walk(self.module, "", "", "")
         self.check_supported()
 
-        raw = self.module.state_dict()
+        raw = self._state_dict()
         self._keys = dict(zip(_renamed(raw, self._clean_of_key), raw, strict=True))
         if len(self._keys) < len(raw):
             raise UnsupportedValueError(f"a wrapper in {type(module).__name__} has a name that it also wraps")
@@ -53,8 +53,7 @@ class ModuleView:
     @cached_property
     def parameters(self) -> dict[str, nn.Parameter]:
         """By clean name, tied ones under each of theirs. Taken after `state_dict`, which makes FSDP2 reshard."""
-        named = dict(self.module.named_parameters(remove_duplicate=False))
-        return dict(zip(_renamed(named, self._clean_of_real), named.values(), strict=True))
+        return self._named_parameters()
 
     @cached_property
     def scales(self) -> dict[str, str]:
@@ -129,11 +128,21 @@ class ModuleView:
         if metadata:
             known = {real[:-1]: clean[:-1] for real, clean in self._clean_of_real.items() if clean[:-1] in metadata}
             raw._metadata = {real: dict(metadata[clean]) for real, clean in known.items()}
-        missing, unexpected = self.module.load_state_dict(raw, strict=False) or ((), ())
+        missing, unexpected = self._load_state_dict(raw) or ((), ())
         for library in self.libraries:
             library.load_scales(self, scales)
         paths = self._clean_of_key | self._clean_of_real
         return _renamed(missing, paths), _renamed(unexpected, paths)
+
+    def _state_dict(self) -> dict[str, Any]:
+        return self.module.state_dict()
+
+    def _load_state_dict(self, state: dict[str, Any]) -> Any:
+        return self.module.load_state_dict(state, strict=False)
+
+    def _named_parameters(self) -> dict[str, nn.Parameter]:
+        named = dict(self.module.named_parameters(remove_duplicate=False))
+        return dict(zip(_renamed(named, self._clean_of_real), named.values(), strict=True))
 
     def _owner_of(self, name: str) -> nn.Module | None:
         return self.modules.get(name[: name.rfind(".") + 1])

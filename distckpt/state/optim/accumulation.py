@@ -6,7 +6,7 @@ from functools import cache
 import torch
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
-from distckpt.state.live import objects_in
+from distckpt.state.live import flat_models_in, objects_in
 from distckpt.state.optim.reach import reach
 from distckpt.tensors import internals
 from distckpt.tensors.sharding import is_dtensor
@@ -73,6 +73,8 @@ class Accumulation:
 
     def is_open(self, state: Mapping[str, object]) -> bool:
         """At the last call."""
+        if answers := [answer for model in flat_models_in(state) if (answer := model.is_accumulating()) is not None]:
+            return any(answers)
         if not self._has_computed or self._calls > max(PATIENCE, 2 * self.longest):
             return False
         optimizers = (

@@ -72,7 +72,7 @@ class OptimizerView:
         self.defaults: dict[str, Any] = getattr(self.inner, "defaults", {})
         self.extra: dict[str, Any] = {}  # what `state_dict` has beside "state" and "param_groups"
 
-        listed = [(index, p) for index, group in enumerate(optimizer.param_groups) for p in group["params"]]
+        listed = self._listed()
         if listed and internals.is_fsdp1_parameter(listed[0][1]):
             raise UnsupportedValueError(internals.FSDP1_REFUSAL)
         known = [name_of(parameter) for _, parameter in listed]
@@ -114,6 +114,13 @@ class OptimizerView:
                 optimizer.param_groups[index].update(settings_of(saved))
         self.inner.state.clear()
         self.inner.state.update({k: v for k, v in state.items() if not isinstance(k, torch.Tensor) or self.owns(k)})
+
+    def gradient_holders(self) -> dict[str, torch.Tensor]:
+        """The parameters whose `.grad` is what an accumulation has summed."""
+        return {name: parameter for name, (_, parameter) in self.parameters.items()}
+
+    def _listed(self) -> list[tuple[int, torch.Tensor]]:
+        return [(index, p) for index, group in enumerate(self.optimizer.param_groups) for p in group["params"]]
 
     def _has_stray_state(self) -> bool:
         return any(isinstance(k, torch.Tensor) and not self.owns(k) and len(v) for k, v in self.inner.state.items())

@@ -6,6 +6,7 @@ import torch
 from torch import nn
 
 from distckpt.state.live import Found, objects_in
+from distckpt.state.models.flat import FlatModuleView, as_flat
 from distckpt.state.optim.optimizers import groups_of, optimizer_in
 from distckpt.state.wrappers import Trainable, unwrap
 from distckpt.tensors import internals
@@ -22,7 +23,12 @@ def parameters_in(state: Mapping[str, object]) -> dict[str, torch.Tensor]:
     named |= {id(obj): (name, obj) for name, obj in state.items() if isinstance(obj, nn.Parameter)}
     named |= {id(parameter): (name, parameter) for name, parameter in _in_optimizers(state)}
     for path, kind, obj in all_objects(state):
-        if kind == "module":
+        if kind == "module" and (flat := as_flat(obj)):
+            view = FlatModuleView(flat)
+            for each in view.slices.values():
+                named.pop(id(each.flat), None)
+            named |= {id(values): (f"{path}/{name}", values) for name, values in view.values_of_parameters().items()}
+        elif kind == "module":
             module = unwrap(obj.module if isinstance(obj, Trainable) else obj, modules=False)
             named |= {id(parameter): (f"{path}/{name}", parameter) for name, parameter in module.named_parameters()}
     return dict(named.values())

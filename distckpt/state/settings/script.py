@@ -8,6 +8,7 @@ from contextlib import contextmanager
 from distckpt.errors import StateMismatchError
 from distckpt.format.nodes import Node
 from distckpt.format.script import ScriptRecord
+from distckpt.libraries import deepspeed
 from distckpt.state.live import Live
 from distckpt.state.optim.optimizers import groups_of
 from distckpt.state.optim.reach import scheduled_by
@@ -140,6 +141,9 @@ def _edit_optimizers(live: Live, loaded: Collection[str], plan: LoadPlan) -> Non
         _tell(plan, group.path, [name for name in group.edited if name != "initial_lr"] or group.edited)
     for schedule in changed:
         internals.refresh_last_lr(schedule.scheduler)
+    for entry, _, scheduler in live.reach.schedulers:
+        if entry in loaded:
+            deepspeed.reapply_schedule(scheduler)
 
 
 def _recorded(plan: LoadPlan, kind: str, entry: str | None = None) -> list[ScriptRecord]:

@@ -82,12 +82,14 @@ def schedule(optimizer):
 
 
 def build(name, seed=0, *, model=Net, optimizer=torch.optim.AdamW, lr=1e-2, **more):
-    """An engine. For `name` see `config_of`; with the flag -init, the model is made under `zero.Init`."""
+    """An engine. For `name` see `config_of`; the flag -init is for `zero.Init`, and -fused for FusedAdam's wrapper."""
     join()
     config = config_of(name, **more)
     torch.manual_seed(seed)
     with deepspeed.zero.Init(config_dict_or_path=config, enabled="init" in name.split("-")):
         module = model()
+    # The real one needs a compiler. The engine wraps an optimizer of that class in a way of its own.
+    deepspeed.runtime.engine.FusedAdam = optimizer if "fused" in name.split("-") else deepspeed.ops.adam.FusedAdam
     inner = optimizer(groups_of(module), lr=lr)
     scheduler = None if "scheduler" in config else schedule(inner)
     engine = deepspeed.initialize(model=module, optimizer=inner, lr_scheduler=scheduler, config=config)[0]
