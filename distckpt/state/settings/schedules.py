@@ -206,6 +206,9 @@ def loaded_schedule(scheduler: Any, path: str, recorded: Sequence[ScriptRecord])
     """Ranks may have had different schedules, and this rank's is the one that is most like the script's."""
     script = _scripts.get(scheduler)
     candidates = [record for record in recorded if record.path == path]
+    holder, _, position = path.rpartition("/")
+    if not candidates and position.isdecimal():  # a list has grown, as when a rank has more pipeline stages now
+        candidates = [record for record in recorded if record.path.rpartition("/")[0] == holder]
     if not script or not candidates:
         return None
     closest = max(candidates, key=lambda record: len(record.began.items() & script.marks.items()))
