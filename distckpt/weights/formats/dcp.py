@@ -7,7 +7,8 @@ from typing import Any
 
 import torch
 
-from distckpt.tensors.lazy import ComputedTensor, LazyTensor
+from distckpt.format.geometry import Box, Shape
+from distckpt.tensors.lazy import LazyTensor
 from distckpt.weights.formats import limits
 from distckpt.weights.formats.blobs import Blob, parsing
 from distckpt.weights.formats.opaque import Opaque
@@ -75,23 +76,37 @@ def _tensor(name: str, item: dict[str, Any], blobs: dict[tuple[int, ...], Blob])
     boxes = {tuple(chunk.state["offsets"]): tuple(chunk.state["sizes"]) for chunk in item["chunks"]}
     for shape in item["size"], *boxes, *boxes.values():
         limits.check_shape(shape)
+    for offsets, sizes in boxes.items():
+        if all(sizes) and any(at + size > end for at, size, end in zip(offsets, sizes, item["size"], strict=True)):
+            raise ValueError(f"a chunk of {name} lies outside it")
     if sum(map(math.prod, boxes.values())) != math.prod(item["size"]):
         raise ValueError(f"the chunks of {name} do not add up to it")
     if sum(blob.size for blob in blobs.values()) < math.prod(item["size"]) * dtype.itemsize:
         raise ValueError(f"{name} is larger than the files that hold it")
+    return _ChunkedTensor(name, tuple(item["size"]), dtype, [Box(*each) for each in boxes.items()], blobs)
 
-    def chunk(offsets: tuple[int, ...]) -> torch.Tensor:
-        with parsing(f"The chunk of {name} at {offsets}"):
-            tensor: torch.Tensor = read_pickled(blobs[offsets])[1].read()
-            return tensor.view(boxes[offsets])
 
-    def compute() -> torch.Tensor:
-        if len(boxes) == 1:
-            return chunk(*boxes)
-        whole = torch.empty(item["size"], dtype=dtype, device="cpu")
-        for offsets, sizes in boxes.items():
-            if all(sizes):
-                whole[tuple(slice(at, at + size) for at, size in zip(offsets, sizes, strict=True))] = chunk(offsets)
+class _ChunkedTensor(LazyTensor):
+    """A rank reads only the chunks that hold some of its part."""
+
+    def __init__(self, name: str, shape: Shape, dtype: torch.dtype, boxes: list[Box], blobs: dict[Shape, Blob]) -> None:
+        self.shape, self.dtype = shape, dtype
+        self._name, self._boxes, self._blobs = name, boxes, blobs
+
+    def read(self) -> torch.Tensor:
+        if len(self._boxes) == 1:
+            return self._chunk(self._boxes[0])
+        whole = torch.empty(self.shape, dtype=self.dtype, device="cpu")
+        self.read_part(Box.whole(self.shape), whole)
         return whole
 
-    return ComputedTensor(item["size"], dtype, compute)
+    def read_part(self, box: Box, target: torch.Tensor) -> None:
+        for chunk in self._boxes:
+            if common := chunk.overlap(box):
+                values = self._chunk(chunk)[common.seen_from(chunk.offsets).slices()]
+                target.detach()[common.seen_from(box.offsets).slices()].copy_(values)
+
+    def _chunk(self, box: Box) -> torch.Tensor:
+        with parsing(f"The chunk of {self._name} at {box.offsets}"):
+            tensor: torch.Tensor = read_pickled(self._blobs[box.offsets])[1].read()
+            return tensor.view(box.sizes)
