@@ -16,7 +16,7 @@ from distckpt.checkpointer.tracked import TrackedState
 from distckpt.comm import Cluster
 from distckpt.errors import CheckpointError, InvalidArgumentError
 from distckpt.monitor.stats import Stats
-from distckpt.run.catalog import Catalog
+from distckpt.run.catalog import STANDALONE, Catalog
 from distckpt.run.garbage import delete_checkpoint, delete_orphans
 from distckpt.run.run import Location, Run
 from distckpt.run.stored import StoredCheckpoint
@@ -27,7 +27,6 @@ from distckpt.storage import LocalStorage, lock, open_storage
 if TYPE_CHECKING:
     from torch.distributed import ProcessGroup
 
-STANDALONE = "distckpt.named"  # an entry of each such checkpoint, which tells it from a run's history
 Join = Callable[[], Cluster]  # connects the ranks that save together
 
 # The last background save of each group, until the next call has raised its failure.

@@ -1,6 +1,7 @@
 """`save_checkpoint` and `load_checkpoint`."""
 
 import os
+import shutil
 import signal
 import threading
 from pathlib import Path
@@ -214,3 +215,12 @@ def test_a_queue_saves_after_the_removal_of_the_same_path_in_another_spelling(tm
     queue.save("./last/", {"x": {}}, step=2)
     queue.close()
     assert load_checkpoint("last", {"x": {}}) == 2
+
+
+def test_a_later_checkpoint_that_is_copied_over_another_replaces_it(tmp_path):
+    later, loaded = job(1), job(2)
+    save_checkpoint(tmp_path / "target", job(0), step=7)
+    save_checkpoint(tmp_path / "source", later, step=3)
+    shutil.copytree(tmp_path / "source", tmp_path / "target", dirs_exist_ok=True)
+    assert load_checkpoint(tmp_path / "target", loaded) == open_checkpoint(tmp_path / "target").info.step == 3
+    assert_same(loaded["model"].state_dict(), later["model"].state_dict())

@@ -10,6 +10,8 @@ from distckpt.format.labels import Labels, Rollback, last_rollback, merge_labels
 from distckpt.format.manifest import Commit, Origin
 from distckpt.run.folder import Listing, step_folder
 
+STANDALONE = "distckpt.named"  # an entry of all that `save_checkpoint` writes, which tells it from a run's history
+
 
 @dataclass(frozen=True)
 class CheckpointInfo:
@@ -138,6 +140,9 @@ class Catalog:
         """What a resume may take, newest first: never a commit that has diverged, or that a rollback abandoned."""
         self.check_readable()
         runs = {commit.run: commit.step for commit in self.all_commits}
+        if len(runs) > 1 and all(STANDALONE in commit.entries for commit in self.all_commits):
+            # One was copied over another, as Ray Tune does. The later one replaces it, as a file would.
+            return [max(self.all_commits, key=lambda commit: commit.created)]
         if len(runs) > 1:
             steps = " and ".join(map(str, runs.values()))
             raise CheckpointError(
