@@ -10,7 +10,7 @@ from distckpt import PerRank
 from distckpt.integrations.torchtitan.data import DataParallelPosition, has_stock_state
 
 
-class TrainerProgress:
+class CompletedSteps:
     """The trainer's own state, at the last step that it completed.
 
     The trainer counts a step before it takes it, so its count is one too high once the data has run out.
@@ -35,7 +35,7 @@ class TitanEntries:
         self._model_parts, self._optimizers = model_parts, optimizers
         self.position = DataParallelPosition(dataloader) if has_stock_state(dataloader) else None
         trainer = states.get(TRAIN_STATE)
-        self.progress = TrainerProgress(trainer) if isinstance(trainer, Trainer) else None
+        self.progress = CompletedSteps(trainer) if isinstance(trainer, Trainer) else None
         # The modules and optimizers go without their wrappers, which would pass over a name that a checkpoint lacks.
         has_stock_container = getattr(type(optimizers), "state_dict", None) is OptimizersContainer.state_dict
         self.own: dict[str, Any] = {
