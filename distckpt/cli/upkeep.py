@@ -9,7 +9,7 @@ from typer import Argument, BadParameter, Option
 from distckpt.cli import display
 from distckpt.cli.options import DryRun, Folders, Json, Metric, Mode, Step
 from distckpt.cli.view import View, split_step_folder
-from distckpt.errors import CheckpointNotFoundError
+from distckpt.errors import CheckpointError, CheckpointNotFoundError
 from distckpt.format.manifest import Commit
 from distckpt.monitor.attempts import read_attempts
 from distckpt.monitor.liveness import is_running
@@ -112,7 +112,7 @@ def _refuse_job_in_bucket(view: View) -> None:
     """A bucket has no lock, so the record that a job keeps of its attempt has to tell."""
     for storage in (folder.storage for folder in view.run.folders.values() if "://" in folder.storage.url):
         if any(not each.ending and is_running(each, time.time()) for each in read_attempts([storage])):
-            raise job_is_running(storage.url)
+            raise CheckpointError(f"{job_is_running(storage.url)}. One that was killed counts for up to a minute")
 
 
 class Wish(str, Enum):

@@ -107,9 +107,9 @@ def read_file(root: Storage, name: str) -> bytes:
 
 def distckpt_scores(location: str) -> Scores:
     catalog = stored_runs.Run.open(location).survey()
-    if not catalog.line() and catalog.problems:
+    commits = catalog.current_line()
+    if not commits and catalog.problems:
         raise CheckpointError(catalog.problems[0])
-    commits = catalog.commits
     results = {c.step: {name: value for name, value in c.metrics.items() if math.isfinite(value)} for c in commits}
     checkpoints = {commit.step: catalog.folders[commit.id] for commit in commits}
     return Scores("step", results, checkpoints, modes=dict(commit.ranked_by for commit in commits if commit.ranked_by))

@@ -44,7 +44,7 @@ def roll_back(run: Run, target: Commit) -> Catalog:
             try:
                 locks.callback(storage.lock(nonce))
             except BlockingIOError as error:
-                raise job_is_running(storage.url) from error
+                raise CheckpointError(job_is_running(storage.url)) from error
         before = run.survey()
         if target.id not in before.folders:
             raise CheckpointError(f"step {target.step} was removed or replaced just now")
@@ -58,5 +58,5 @@ def roll_back(run: Run, target: Commit) -> Catalog:
     return catalog
 
 
-def job_is_running(where: str) -> CheckpointError:
-    return CheckpointError(f"a job is saving into {where}: stop it first, as with `distckpt request stop`")
+def job_is_running(where: str) -> str:
+    return f"a job is saving into {where}: stop it first, as with `distckpt request stop`"

@@ -54,11 +54,12 @@ def test_it_can_be_taken_back_also_after_the_run_has_gone_on(cli, tmp_path):
     assert (resumed(tmp_path), rolled_back(tmp_path)) == (31, [11, 12])
 
 
-def test_best_and_prune_keep_to_the_line(cli, run):
+def test_best_gather_and_prune_keep_to_the_line(cli, run, tmp_path):
     cli("rollback", run, "--step", "best")
     assert resume_model(0, [run]) == 20
     cli("rollback", run, "--step", 10)
     assert open_checkpoint(run, "best").info.step == 10
+    assert "step 10" in cli("gather", run, tmp_path / "zoo", "--metric", "loss").out
     cli("rollback", run, "--step", 30)
     cli("prune", run, "--last", 2)
     assert (steps_in(run), resume_model(0, [run])) == ([20, 30, 40, 50], 30)
