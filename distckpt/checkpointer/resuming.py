@@ -8,7 +8,7 @@ from dataclasses import replace
 from functools import partial
 from typing import Any
 
-from distckpt.checkpointer import loading, saving
+from distckpt.checkpointer import loading, process, saving
 from distckpt.checkpointer.core import Checkpointer, Phase
 from distckpt.checkpointer.tracked import TrackedState
 from distckpt.data import ResumableLoader
@@ -81,7 +81,7 @@ def load(
 
 def peek(attempt: Checkpointer, entry: str, default: object) -> Any:
     with attempt.call(f"peek({entry!r})"):
-        attempt.wait_for_disks(repairs=False)
+        _await_saves(attempt)
         if snapshot := attempt.recovery.peek(entry, default):
             return snapshot.result
         return loading.peek(attempt.run, entry, default, attempt.options.ranked_by)
@@ -101,7 +101,7 @@ def continue_without_loading(attempt: Checkpointer, check: Callable[[Run, Catalo
 @contextmanager
 def _loading(attempt: Checkpointer, state: TrackedState) -> Iterator[None]:
     attempt.stager.buffer.stop_preparing()
-    attempt.wait_for_disks(repairs=False)
+    _await_saves(attempt)
     try:
         with attempt.monitor.loading():
             yield
@@ -116,6 +116,12 @@ def _loading(attempt: Checkpointer, state: TrackedState) -> Iterator[None]:
     attempt.divergences.clear()
     state.was_loaded()
     attempt.staging.was_loaded(state.entries)
+
+
+def _await_saves(attempt: Checkpointer) -> None:
+    """When `manager = CheckpointManager(...)` runs again, the earlier one is dropped only after this one is made."""
+    process.await_background_finishes()
+    attempt.wait_for_disks(repairs=False)
 
 
 def _note_resume(

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 from torch.optim.lr_scheduler import LRScheduler, ReduceLROnPlateau
 
 from distckpt.errors import StateMismatchError
-from distckpt.format.nodes import is_flat
+from distckpt.format.nodes import Node, contents_of, is_flat, tag_of
 from distckpt.format.script import ScriptRecord
 from distckpt.state.optim.reach import held_objects, scheduled_by
 from distckpt.state.settings.groups import RATES, LoadedGroup
@@ -26,7 +26,8 @@ from distckpt.state.settings.marks import (
     settings_among,
 )
 from distckpt.tensors import internals
-from distckpt.values.nodes import live_children
+from distckpt.values.encode import Encoder
+from distckpt.values.nodes import items_of, live_children
 
 KIND = "scheduler"
 
@@ -106,6 +107,7 @@ class LoadedSchedule:
         self._parts = list(zip(_parts_of(scheduler), script.parts, strict=False))
         self._began = began
         self._edited = {key for key, mark in script.marks.items() if began.get(key, mark) != mark}
+        self._edited |= _classes(script.marks).keys() ^ _classes(began).keys()  # a phase more or less
 
     @property
     def is_edited(self) -> bool:
@@ -120,13 +122,7 @@ class LoadedSchedule:
     @property
     def follows_steps(self) -> bool:
         """Whether the number of steps alone decides its rate, so that it can be run forward."""
-        schedulers = [part for part, _ in self._parts if scheduled_by(part) is not None]
-        return self._steps() > 0 and all(
-            isinstance(part, LRScheduler)
-            and not isinstance(part, ReduceLROnPlateau)
-            and type(part).step.__module__ == LRScheduler.__module__
-            for part in schedulers
-        )
+        return self._steps() > 0 and _is_torch_schedule([part for part, _ in self._parts])
 
     def replay(self, groups: Sequence[LoadedGroup]) -> list[set[str]]:
         """Begin again from the script's values. Returns the settings that the schedule has decided, for each group."""
@@ -200,6 +196,34 @@ def overridden(scheduler: Any) -> Iterator[str]:
                 and mark_of(vars(part).get(name)) != setting.mark
             ):
                 yield name
+
+
+def fitted_tree(scheduler: Any, path: str, saved: Node, recorded: Sequence[ScriptRecord]) -> Node:
+    """A scheduler of another class cannot load the saved state. It takes only the position, and is run up to there."""
+    script, began = _scripts.get(scheduler), [record.began for record in recorded if record.path == path]
+    if not script or not began or _classes(script.marks) in map(_classes, began) or tag_of(saved) != "stateful":
+        return saved
+    position = (items_of(contents_of(saved)) or {}).get("last_epoch")
+    if type(position) is not int or not _is_torch_schedule(_parts_of(scheduler)):
+        return saved
+    encoder, state = Encoder(), scheduler.state_dict()
+    tree = encoder.value(state | {"last_epoch": position}, path)
+    return ["stateful", tree] if "last_epoch" in state and not encoder.leaves else saved
+
+
+def _classes(marks: dict[str, str]) -> dict[str, str]:
+    return {key: mark for key, mark in marks.items() if key.endswith(".class")}
+
+
+def _is_torch_schedule(parts: Sequence[Any]) -> bool:
+    """Whether torch's own `step` moves all of these, by the number of steps alone."""
+    return all(
+        isinstance(part, LRScheduler)
+        and not isinstance(part, ReduceLROnPlateau)
+        and type(part).step.__module__ == LRScheduler.__module__
+        for part in parts
+        if scheduled_by(part) is not None
+    )
 
 
 def loaded_schedule(scheduler: Any, path: str, recorded: Sequence[ScriptRecord]) -> LoadedSchedule | None:

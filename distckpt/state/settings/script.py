@@ -78,6 +78,9 @@ class ScriptValues:
                 _tell(plan, _path(keys), edited)
             else:
                 _warn_if_unrecorded(plan, _path(keys), edited)
+        for entry, path, scheduler in live.reach.schedulers:
+            if path == entry and entry in trees and entry not in skip:
+                trees[entry] = schedules.fitted_tree(scheduler, path, trees[entry], _recorded(plan, schedules.KIND))
         return trees
 
     @contextmanager
