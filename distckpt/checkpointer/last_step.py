@@ -7,8 +7,8 @@ import torch
 
 from distckpt.checkpointer import process
 from distckpt.state.optim.parameters import optimized_in, parameters_in, values_of
-from distckpt.tensors import internals
-from distckpt.tensors.sharding import as_integers, is_dtensor
+from distckpt.tensors.holdings import local_of
+from distckpt.tensors.sharding import as_integers
 
 PARAMETERS = 8  # that are sampled, spread over the model
 ELEMENTS = 62  # of each, with 61 gaps: a prime number, so that they fall into different columns
@@ -68,7 +68,7 @@ def _choose(state: Mapping[str, object]) -> dict[str, torch.Tensor]:
 
 
 def _address(parameter: torch.Tensor) -> int:
-    return (internals.local_of(parameter) if is_dtensor(parameter) else parameter).data_ptr()
+    return local_of(parameter).data_ptr()
 
 
 def _views(parameters: Iterable[torch.Tensor]) -> list[list[torch.Tensor]]:

@@ -89,6 +89,8 @@ def _tile(shape: Shape, holdings: Sequence[Holding]) -> Tiling:
     pieces: list[tuple[Ranks, int, Region]] = []
     for text, ranks in holdings:
         everyone |= ranks
+        if text == NOTHING:  # the quick answer for most ranks, where they divide one flat buffer
+            continue
         for number, region in enumerate(map(_region, json.loads(text))):
             if region == Range(0, 0):
                 continue

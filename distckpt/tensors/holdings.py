@@ -41,9 +41,10 @@ def local_of(tensor: torch.Tensor) -> torch.Tensor:
     """The memory that this rank holds of it. Of several pieces, that of the first."""
     if type(tensor) in _PLAIN:
         return tensor
-    if lists_its_pieces(tensor):
-        return pieces_of(tensor)[0].tensor
-    return internals.local_of(tensor) if is_dtensor(tensor) else tensor
+    local = internals.local_of(tensor) if internals.is_dtensor_type(type(tensor)) else tensor
+    if type(local) in _PLAIN or not lists_its_pieces(tensor):
+        return local
+    return pieces_of(tensor)[0].tensor
 
 
 def pieces_of(tensor: Any) -> list[Piece]:

@@ -45,7 +45,10 @@ def by_name(messages: Iterable[UnevenCell]) -> dict[str, list[UnevenCell]]:
 def own_box(name: str, shape: Shape, sharding: Sharding, unusual: Iterable[UnevenCell]) -> Box:
     """This rank's cell, if the cells follow each other in their order. `unusual` are those of this name."""
     grid, cells = sharding.grid, range(len(sharding.cells))
-    told = {(each.cell, each.sizes) for each in unusual if each.cells == sharding.cells}
+    nothing = tuple(0 if dim in dict(grid) else size for dim, size in enumerate(shape))
+    told = {
+        (each.cell, nothing if each.sizes == (0,) else each.sizes) for each in unusual if each.cells == sharding.cells
+    }
     sizes = {cell: cell_box(shape, grid, cell).sizes for cell in cells} | dict(told)
     if len(dict(told)) == len(told) and all(len(each) == len(shape) for each in sizes.values()):
         offsets = zip(*(_offsets_along(dim, grid, sizes) for dim in range(len(shape))), strict=True)

@@ -12,8 +12,8 @@ from distckpt.errors import InvalidArgumentError, StateMismatchError
 from distckpt.state.models import meta_device
 from distckpt.state.models.modules import ModuleView
 from distckpt.state.wrappers import Trainable
+from distckpt.tensors.holdings import is_sharded, whole_shape
 from distckpt.tensors.lazy import LazyTensor
-from distckpt.tensors.sharding import is_dtensor
 from distckpt.tensors.subclasses import is_wrapper
 from distckpt.weights import entries, names, ties
 from distckpt.weights.formats.blobs import parsing
@@ -111,7 +111,7 @@ def _with_subclasses(view: ModuleView, weights: Weights, label: str) -> Weights:
     found = {}
     for name, value in weights.state.items():
         live = view.state.get(name)
-        if entries.is_odd_tensor(value) and is_wrapper(live) and not is_dtensor(live):
+        if entries.is_odd_tensor(value) and is_wrapper(live) and not is_sharded(live):
             with parsing(label):
                 found[name] = rebuilt(value)
             if is_wrapper(found[name]) and type(found[name]) is not type(live):
@@ -148,7 +148,7 @@ def _check(view: ModuleView, name: str, value: Any, label: str) -> None:
 
 def _mismatched(offered: dict[str, Any], wanted: dict[str, Any]) -> dict[str, tuple[tuple[int, ...], tuple[int, ...]]]:
     shapes = {
-        name: (tuple(offered[name].shape), tuple(live.shape))
+        name: (tuple(offered[name].shape), whole_shape(live))
         for name, live in wanted.items()
         if _is_sized(live)
         and isinstance(offered.get(name), (LazyTensor, torch.Tensor))
@@ -164,14 +164,17 @@ def _is_sized(live: Any) -> bool:
 
 def _is_like(value: Any, live: Any) -> bool:
     return (
-        isinstance(value, LazyTensor) and _is_sized(live) and value.shape == live.shape and live.layout is torch.strided
+        isinstance(value, LazyTensor)
+        and _is_sized(live)
+        and value.shape == whole_shape(live)
+        and live.layout is torch.strided
     )
 
 
 def _memory(view: ModuleView, name: str) -> object:
     """Equal for tied names."""
     live = view.state.get(name)
-    if name in view.parameters and (is_dtensor(live) or not _is_sized(live)):
+    if name in view.parameters and (is_sharded(live) or not _is_sized(live)):
         return id(view.parameters[name])
     if type(live) is torch.Tensor and live.layout is torch.strided and live.data_ptr():
         return live.data_ptr(), live.shape, live.stride()

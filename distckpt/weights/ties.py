@@ -12,8 +12,8 @@ from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from distckpt.errors import StateMismatchError
 from distckpt.state.models.modules import ModuleView
+from distckpt.tensors.holdings import is_sharded
 from distckpt.tensors.lazy import LazyTensor
-from distckpt.tensors.sharding import is_dtensor
 
 
 def tied_pairs(view: ModuleView, state: Mapping[str, Any]) -> dict[str, tuple[LazyTensor, LazyTensor]]:
@@ -31,7 +31,7 @@ def tied_pairs(view: ModuleView, state: Mapping[str, Any]) -> dict[str, tuple[La
 def to_untie(view: ModuleView, state: Mapping[str, Any]) -> list[str]:
     """The tied parameters whose values differ in the file. `from_pretrained` unties them."""
     names = [name for name, (a, b) in tied_pairs(view, state).items() if not _are_equal(a.read(), b.read())]
-    if names and (view.ddp or any(is_dtensor(view.parameters[name]) for name in names)):
+    if names and (view.ddp or any(is_sharded(view.parameters[name]) for name in names)):
         raise StateMismatchError(
             f"{names[0]} is tied to another parameter in the model, but has values of its own in the file. "
             "Load the weights before wrapping the model in DDP or FSDP2, so that it can be untied."

@@ -17,7 +17,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 from distckpt.format.nodes import Node
 from distckpt.state.plan import Finish, LoadPlan
 from distckpt.tensors import internals
-from distckpt.tensors.sharding import is_dtensor
+from distckpt.tensors.holdings import is_sharded
 from distckpt.values.nodes import dense_name, items_of
 
 Named = Mapping[str, torch.Tensor]
@@ -40,7 +40,7 @@ class _AfterStep:
             if gradient is not self._noted[1]():
                 return True
             # One that was only set to zero is not new. A shard cannot tell that alike on all ranks.
-            if is_dtensor(gradient) or gradient.is_sparse:
+            if is_sharded(gradient) or gradient.is_sparse:
                 return False
             return internals.version_of(gradient) != self._noted[2] and bool(gradient.any())
         return any(each.grad is not None for each in _parameters_of(self._optimizer()))
