@@ -23,7 +23,7 @@ from distckpt.values.encode import Leaf
 
 
 @dataclass(frozen=True)
-class _InPieces:
+class _PiecedNames:
     names: Any  # a list of str, too long to check one by one
 
 
@@ -63,7 +63,7 @@ def announce(leaves: Sequence[Leaf]) -> list[object]:
     """This rank's messages for `PiecedTensors.agree`."""
     names = list(dict.fromkeys(leaf.name for leaf in leaves if isinstance(leaf.sharding, Box | Range)))
     cells = [leaf.sharding.message(leaf.name) for leaf in leaves if isinstance(leaf.sharding, Uneven)]
-    return [_InPieces(names), *cells] if names else list(cells)
+    return [_PiecedNames(names), *cells] if names else list(cells)
 
 
 class PiecedTensors:
@@ -79,7 +79,7 @@ class PiecedTensors:
     def agree(group: comm.Group, captured: CapturedState, announced: Gathered) -> "PiecedTensors":
         """Collective if any rank has announced pieces. Raises on all ranks unless they make up their tensors."""
         result, unusual = PiecedTensors(), uneven.by_name(announced.distinct(UnevenCell))
-        result.names = {name for each in announced.distinct(_InPieces) for name in each.names} | unusual.keys()
+        result.names = {name for each in announced.distinct(_PiecedNames) for name in each.names} | unusual.keys()
         if not result.names:
             return result
         own: dict[Spec, list[int]] = {}

@@ -14,7 +14,7 @@ from distckpt.format.geometry import Grid, Shape, cell_box, cell_count
 from distckpt.format.manifest import ITEM_SIZES, ElementRun, Layout, Segment, TensorRecord
 from distckpt.format.schema import Json, to_json
 from distckpt.format.shard import blank_header
-from distckpt.save.tilings import Origin, Spec, Stretch, TiledGroup, Tiling
+from distckpt.save.tilings import CellStretch, InPiece, Spec, TiledGroup, Tiling
 
 Cells = tuple[tuple[int, ...], ...]  # the ranks that hold each cell
 _HEADER_BYTES = 16 << 20  # at most, about, so that a shard of many tiny tensors still opens in safetensors
@@ -100,7 +100,7 @@ class Plan:
     groups: Sequence[TensorGroup] = ()  # as `make_plan` was given them
     differing: Sequence[Collection[int]] = ()
     tiled: Sequence[TiledGroup] = ()
-    origins: Mapping[int, Sequence[Origin]] = field(default_factory=dict)  # by tensor, for those in pieces
+    origins: Mapping[int, Sequence[InPiece]] = field(default_factory=dict)  # by tensor, for those in pieces
 
     def for_rank(self, rank: int) -> "Plan":
         return make_plan(self.groups, self.differing, rank, self.tiled)
@@ -153,7 +153,7 @@ def make_plan(
                     sizes, [ITEM_SIZES[t.dtype] for t in tensors[first:]], turn, len(holders)
                 ):
                     parts.append(Part(first + index, variant, start, stop, sizes[index]))
-    origins: dict[int, list[Origin]] = {}
+    origins: dict[int, list[InPiece]] = {}
     for each in tiled:
         listed = sorted(each.tensors, key=lambda tensor: -ITEM_SIZES[tensor[0][1]])
         tilings = {index: tiling for index, (_, tiling) in enumerate(listed, start=len(tensors))}
@@ -176,7 +176,10 @@ def _first_alike(tilings: Iterable[Tiling], ranks: Ranks, rank: int) -> int | No
 
 
 def _tiled_parts(
-    stretches: Iterable[tuple[int, Stretch]], tilings: Mapping[int, Tiling], tensors: Sequence[TensorRecord], rank: int
+    stretches: Iterable[tuple[int, CellStretch]],
+    tilings: Mapping[int, Tiling],
+    tensors: Sequence[TensorRecord],
+    rank: int,
 ) -> Iterator[Part]:
     """This rank's share of its stretches. Those that the same ranks hold are laid end to end, as whole tensors are."""
     by_holders: dict[Ranks, list[Part]] = {}

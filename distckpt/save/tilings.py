@@ -21,7 +21,7 @@ Spec = tuple[str, str, Shape]  # name, dtype, shape
 Holding = tuple[str, Ranks]
 
 
-class Stretch(NamedTuple):
+class CellStretch(NamedTuple):
     """Consecutive elements of one cell."""
 
     cell: int
@@ -29,10 +29,10 @@ class Stretch(NamedTuple):
     stop: int
 
 
-class Origin(NamedTuple):
+class InPiece(NamedTuple):
     """Where a rank has a stretch: in which of its pieces of that tensor, and from which element of it."""
 
-    stretch: Stretch
+    stretch: CellStretch
     piece: int
     first: int
 
@@ -43,10 +43,10 @@ class Tiling:
 
     grid: Grid | Boxes
     ranks: Ranks  # with those whose pieces are empty
-    holders: dict[Stretch, Ranks]
-    origins: list[tuple[Ranks, Origin]]
+    holders: dict[CellStretch, Ranks]
+    origins: list[tuple[Ranks, InPiece]]
 
-    def origins_on(self, rank: int) -> list[Origin]:
+    def origins_on(self, rank: int) -> list[InPiece]:
         return [origin for ranks, origin in self.origins if has(ranks, rank)]
 
 
@@ -103,19 +103,19 @@ def _tile(shape: Shape, holdings: Sequence[Holding]) -> Tiling:
     listed = sorted((box, holders[region]) for region, found in boxes.items() for box in found)
     _check(shape, listed)
     grid = _grid_of(shape, [box for box, _ in listed], everyone.bit_count())
-    stretches: dict[Region, list[Stretch]]
+    stretches: dict[Region, list[CellStretch]]
     if grid is None and all(isinstance(region, Range) for region in holders):
-        grid, stretches = (), {region: [Stretch(0, *region)] for region in holders if isinstance(region, Range)}
+        grid, stretches = (), {region: [CellStretch(0, *region)] for region in holders if isinstance(region, Range)}
     else:
         grid = Boxes(tuple(box for box, _ in listed)) if grid is None else grid
         cells = {cell_box(shape, grid, cell): cell for cell in range(cell_count(grid))}
-        stretches = {each: [Stretch(cells[box], 0, prod(box.sizes)) for box in boxes[each]] for each in holders}
+        stretches = {each: [CellStretch(cells[box], 0, prod(box.sizes)) for box in boxes[each]] for each in holders}
 
     origins = []
     for ranks, number, region in pieces:
         first = 0
         for stretch in stretches[region]:
-            origins.append((ranks, Origin(stretch, number, first)))
+            origins.append((ranks, InPiece(stretch, number, first)))
             first += stretch.stop - stretch.start
     by_stretch = {stretch: ranks for region, ranks in holders.items() for stretch in stretches[region]}
     return Tiling(grid, everyone, by_stretch, origins)

@@ -47,6 +47,11 @@ def local_of(tensor: torch.Tensor) -> torch.Tensor:
     return pieces_of(tensor)[0].tensor
 
 
+def is_on_meta(value: object) -> bool:
+    """torch's `ShardedTensor` cannot tell unless it has just one piece."""
+    return isinstance(value, torch.Tensor) and local_of(value).is_meta
+
+
 def pieces_of(tensor: Any) -> list[Piece]:
     """Of a sharded tensor. There is always one, which is empty if this rank holds nothing."""
     if isinstance(tensor, Piece):

@@ -12,7 +12,7 @@ from distckpt.errors import InvalidArgumentError, StateMismatchError
 from distckpt.state.models import meta_device
 from distckpt.state.models.modules import ModuleView
 from distckpt.state.wrappers import Trainable
-from distckpt.tensors.holdings import is_sharded, whole_shape
+from distckpt.tensors.holdings import is_on_meta, is_sharded, whole_shape
 from distckpt.tensors.lazy import LazyTensor
 from distckpt.tensors.subclasses import is_wrapper
 from distckpt.weights import entries, names, ties
@@ -139,7 +139,7 @@ def _has_values(view: ModuleView, name: str) -> bool:
 
 
 def _check(view: ModuleView, name: str, value: Any, label: str) -> None:
-    if getattr(live := view.state.get(name), "is_meta", False):
+    if is_on_meta(live := view.state.get(name)):
         raise InvalidArgumentError(f"{name} is on the meta device. First {meta_device.advice(view)}.")
     needs_tensor = (isinstance(live, torch.Tensor) or name not in view.state) and not name.endswith("_extra_state")
     if needs_tensor and not isinstance(value, (LazyTensor, torch.Tensor)):

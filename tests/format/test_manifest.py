@@ -36,11 +36,11 @@ def test_it_is_strict_json_and_comes_back_equal():
     assert parse_commit(raw) == (made.commit, [32, 32])
 
 
-@pytest.mark.parametrize("version", [1, 2, 3])
+@pytest.mark.parametrize("version", [1, 2, 3, 4])
 def test_any_flipped_bit_or_cut_is_damage(version):
     raw = dump_manifest(manifest(), version)
     # Of a newer format, only the version can be judged.
-    for at in range(len(raw)) if version < 3 else [raw.index(b"3")]:
+    for at in range(len(raw)) if version < 4 else [raw.index(b"4")]:
         for damaged in (raw[:at], *(raw[:at] + bytes([raw[at] ^ 1 << bit]) + raw[at + 1 :] for bit in range(8))):
             with pytest.raises(ValueError):
                 parse_commit(damaged)
@@ -70,6 +70,9 @@ def test_unknown_fields_are_ignored():
         (["layouts", 0, 0], [[0, 0]]),
         (["layouts", 0, 0], [[0, 2**40]]),
         (["layouts", 0, 0], [[1, 2]]),
+        (["layouts", 0, 0], {"boxes": []}),
+        (["layouts", 0, 0], {"boxes": [[[0], [1]], [[0], [1]]]}),
+        (["layouts", 0, 0], {"boxes": [[[0, 0], [2**40]]]}),
         (["tensors", 0, 1], "object"),
         (["tensors", 0, 2], [2**40]),
         (["tensors", 0, 3], 1),

@@ -1,5 +1,6 @@
 """Tensors that describe their own parts are saved as whole tensors, and are filled in place."""
 
+import warnings
 from types import SimpleNamespace
 
 import pytest
@@ -65,19 +66,27 @@ def of_each_kind(whole, rank, meshes):
     return {name: each for name, (each, _) in kinds.items()}, {name: each for name, (_, each) in kinds.items()}
 
 
+def take(tensors, state):
+    """Ordinary DTensors must be copied, as ever. The others have been filled in place."""
+    for name in (name for name in tensors if name.startswith(("uneven", "strided"))):
+        tensors[name].to_local().copy_(state[name].to_local())
+    state.clear()
+
+
 def as_module(tensors):
     """As torchrec's modules do, it puts them into its state dict and takes them out again by hooks."""
     module = nn.Module()
     module.register_state_dict_post_hook(lambda _, state, *__: state.update(tensors))
-    module.register_load_state_dict_pre_hook(lambda _, state, *__: state.clear())
+    module.register_load_state_dict_pre_hook(lambda _, state, *__: take(tensors, state))
     return module
 
 
 def as_stateful(tensors):
-    return SimpleNamespace(state_dict=lambda: dict(tensors), load_state_dict=lambda state: None)
+    return SimpleNamespace(state_dict=lambda: dict(tensors), load_state_dict=lambda state: take(tensors, state))
 
 
 def self_described(rank, root):
+    warnings.filterwarnings("ignore", ".*deprecating ShardedTensor")
     meshes = init_device_mesh("cpu", (4,)), init_device_mesh("cpu", (2, 2))
     tensors, expected = of_each_kind(WHOLE, rank, meshes)
     for holder in dict, as_module, as_stateful:

@@ -9,6 +9,7 @@ from distckpt.format.nodes import Node
 from distckpt.state.kinds import adapter_of
 from distckpt.state.models.constants import buffer_names
 from distckpt.state.models.modules import ModuleView
+from distckpt.tensors.holdings import is_on_meta
 from distckpt.values.nodes import attributes_of, dense_name, tensors_in
 from distckpt.wording import abridged
 
@@ -32,7 +33,7 @@ def problem_of(view: ModuleView, saved: dict[str, Node], path: str) -> str | Non
     names = [
         f"{path}/{name}"
         for name, value in view.state.items()
-        if isinstance(value, torch.Tensor) and value.is_meta and dense_name(saved.get(name))
+        if is_on_meta(value) and dense_name(saved.get(name))
         if not view.sizes_itself(name)
     ]
     return _on_meta(names, advice(view)) if names else None
@@ -43,13 +44,17 @@ def load_into(obj: Any, current: Any, saved: Any, path: str) -> None:
 
     That cannot be known before, since it may assign them instead.
     """
-    empty = {name for name, tensor in tensors_in(current, path) if tensor.is_meta}
-    given = {name for name, tensor in tensors_in(saved, path) if name in empty and not tensor.is_meta} if empty else ()
+    empty = {name for name, tensor in tensors_in(current, path) if is_on_meta(tensor)}
+    given = (
+        {name for name, tensor in tensors_in(saved, path) if name in empty and not is_on_meta(tensor)} if empty else ()
+    )
     adapter, _ = adapter_of(obj)
     adapter.set_state(obj, saved)
     if not given:
         return
-    if lost := [name for name, tensor in tensors_in(adapter.get_state(obj), path) if name in given and tensor.is_meta]:
+    if lost := [
+        name for name, tensor in tensors_in(adapter.get_state(obj), path) if name in given and is_on_meta(tensor)
+    ]:
         modules = [module for _, module in attributes_of(obj, torch.nn.Module)]
         raise StateMismatchError(_on_meta(lost, advice(ModuleView(modules[0])) if modules else _GIVE_MEMORY))
 
