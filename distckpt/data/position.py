@@ -38,6 +38,7 @@ class _Iteration:
     data_before_last: dict[str, Any]
     consumed: int = 0
     was_moved: bool = False  # `consumed` is not what it was saved as
+    before_first: GlobalRandomState | None = None  # a loop may draw between making the iterator and using it
 
 
 class LoaderPosition:
@@ -149,6 +150,7 @@ class LoaderPosition:
             "had_workers": current.had_workers,
             "sampler": current.sampler,
             "at_start": current.at_start.as_values(),
+            "before_first": (current.before_first or current.at_start).as_values(),
             "before_last": current.before_last.as_values(),
             "data": {
                 "at_start": current.data_at_start,
@@ -173,6 +175,7 @@ class LoaderPosition:
             self._pass = replace(
                 self._new_pass(),
                 at_start=at_start,
+                before_first=GlobalRandomState.from_values(state["before_first"]) if "before_first" in state else None,
                 before_last=before_last,
                 data_at_start=data["at_start"],
                 data_before_last=data["before_last"],
@@ -182,6 +185,10 @@ class LoaderPosition:
             self._must_replay = True
 
     def batches(self) -> Iterator[Any]:
+        yield from self.begin_pass()
+
+    def begin_pass(self) -> Iterator[Any]:
+        """In place of `iter(loader)`, for a loop that does not go through `of`."""
         if self._must_replay and self._pass and self._pass.epoch != self.epoch():  # the loop has called `set_epoch`
             self.end_pass()
         self._start_persistent_workers(self._base)
@@ -192,8 +199,13 @@ class LoaderPosition:
             current = self._pass = self._new_pass()
             iterator = self._iterate(self.loader)
         self._has_workers = self._base.persistent_workers
+        return self._counted(current, iterator)
+
+    def _counted(self, current: _Iteration, iterator: Iterator[Any]) -> Iterator[Any]:
         try:
-            before = current.at_start if current.consumed == 0 else GlobalRandomState.current()
+            before = GlobalRandomState.current()
+            if current.consumed == 0:
+                current.before_first = before
             data = self._data.get()
             for batch in iterator:
                 current.before_last, current.data_before_last = before, data
@@ -221,6 +233,8 @@ class LoaderPosition:
             saved.at_start.restore()
             self._data.set(saved.data_at_start)
             iterator: Iterator[Any] = self._iterate(self.loader) if stand_in is None else iter(stand_in)
+            saved.before_first = saved.before_first or GlobalRandomState.current()
+            saved.before_first.restore()
             for number in range(0 if stand_in is None else skipped, saved.consumed):
                 if 0 < number == saved.consumed - 1:
                     saved.before_last.restore()

@@ -1,6 +1,7 @@
 """For a framework that hands over a dict of values, and wants the same dict back."""
 
 import enum
+from collections.abc import Collection
 from dataclasses import dataclass
 from typing import Any
 
@@ -18,13 +19,14 @@ def check_savable(value: object, name: str) -> None:
     Encoder().value(value, name)
 
 
-def read_values(checkpoint: Checkpoint) -> dict[str, Any]:
-    """Every entry by name. Unlike `Checkpoint.read`, it raises for an object whose class the program has not loaded."""
-    for tree in checkpoint.manifest.entries.values():
-        for node in nodes_in(tree):
+def read_values(checkpoint: Checkpoint, entries: Collection[str] | None = None) -> dict[str, Any]:
+    """These entries, or all. Unlike `Checkpoint.read`, it raises for an object whose class is not imported."""
+    names = checkpoint.entries if entries is None else entries
+    for name in names:
+        for node in nodes_in(checkpoint.manifest.entries.get(name)):
             if instance := ObjectNode.of(node):
                 check_class(instance, moved=False)
-    return {name: checkpoint.read(name) for name in checkpoint.entries}
+    return {name: checkpoint.read(name) for name in names}
 
 
 @dataclass(frozen=True)

@@ -140,6 +140,7 @@ def test_a_seed_that_is_set_after_the_tuner_holds(tmp_path, random_state):
 def test_a_strategy_that_would_ignore_the_plug_in_is_refused(tmp_path):
     (outcome,) = try_ranks(1, fit_model_parallel, tmp_path)
     assert "ModelParallelStrategy reads and writes its checkpoints itself" in outcome.error
+    assert "add DistckptCheckpoint(directory) to callbacks" in outcome.error
 
 
 def fit_model_parallel(rank, folder):
@@ -187,14 +188,15 @@ def saving_alone(rank, folder, cause):
             if rank == 0 and cause == "exception":
                 raise ValueError("bad batch")
             if rank == 0:
-                signal.signal(signal.SIGUSR1, lambda *_: trainer.save_checkpoint(folder / "hpc_ckpt_1.ckpt"))
                 signal.raise_signal(signal.SIGUSR1)
             while not list(folder.glob("*.ckpt/*/manifest.json")):
                 time.sleep(0.02)
             os._exit(0)
 
     options = {"strategy": DDPStrategy(), "devices": 2, "plugins": [Launched()]}
-    trainer_for(folder, 1, callbacks=[Apart(), OnExceptionCheckpoint(folder)], **options).fit(Net())
+    trainer = trainer_for(folder, 1, callbacks=[Apart(), OnExceptionCheckpoint(folder)], **options)
+    signal.signal(signal.SIGUSR1, lambda *_: trainer.save_checkpoint(folder / "hpc_ckpt_1.ckpt"))
+    trainer.fit(Net())
 
 
 @pytest.mark.slow

@@ -2,16 +2,18 @@
 
 import json
 import secrets
+import signal
 from typing import Any
 
 import lightning.pytorch as pl
 import torch
 
 from distckpt import InvalidArgumentError
-from distckpt.extend import global_generators
 from distckpt.integrations import lightning_internals
-from distckpt.integrations.lightning.exchange import send_to_rank_zero
+from distckpt.integrations.lightning.exchange import WatchedHandler, send_to_rank_zero
+from distckpt.integrations.lightning.generators import generators_of
 from distckpt.integrations.lightning.plugin import DistckptIO
+from distckpt.integrations.lightning.stats import StatsLog
 from distckpt.integrations.lightning.values import check_hyper_parameters
 
 _KEY = "distckpt.random_state"
@@ -30,6 +32,7 @@ class RandomState(pl.Callback):
         self._saved: list[torch.Tensor] = []  # by rank: JSON
         self._channel = ""  # names this run's keys in the store, which outlives a restart
         self._has_saved = False  # in this run
+        self._handlers: list[WatchedHandler] = []
 
     def setup(self, trainer: pl.Trainer, pl_module: pl.LightningModule, stage: str) -> None:
         self._saved, self._has_saved = [], False
@@ -39,9 +42,10 @@ class RandomState(pl.Callback):
         self._has_saved = True
         if not self._is_needed(trainer):
             return
-        states = {name: generator.get() for name, generator in _generators(trainer).items()}
+        states = {name: generator.get() for name, generator in generators_of(trainer).items()}
         text = json.dumps(states, separators=(",", ":"), default=lambda array: array.tolist()).encode()
-        arrived = send_to_rank_zero(trainer, self._channel, text)
+        emergency = trainer.interrupted or any(handler.is_running for handler in self._handlers)
+        arrived = send_to_rank_zero(trainer, self._channel, text, emergency=emergency)
         texts = (arrived.get(rank, b"{}") for rank in range(trainer.world_size))
         checkpoint[_KEY] = [torch.frombuffer(bytearray(each), dtype=torch.uint8) for each in texts]
 
@@ -54,11 +58,19 @@ class RandomState(pl.Callback):
         saved, self._saved = self._saved, []
         if trainer.global_rank < len(saved):  # a new rank keeps its own
             states = json.loads(saved[trainer.global_rank].numpy().tobytes())
-            for name, generator in _generators(trainer).items():
+            for name, generator in generators_of(trainer).items():
                 if name in states:
                     _set(generator, states[name])
         if saved:
             lightning_internals.renew_iterator(trainer)
+        if self._is_needed(trainer) and trainer.world_size > 1:
+            environment = lightning_internals.cluster_environment(trainer)
+            requeue = getattr(environment, "requeue_signal", None) or signal.SIGUSR1
+            self._handlers += [WatchedHandler(number) for number in {signal.SIGTERM, requeue}]
+
+    def teardown(self, trainer: pl.Trainer, pl_module: pl.LightningModule, stage: str) -> None:
+        while self._handlers:
+            self._handlers.pop().remove()
 
     def _is_needed(self, trainer: pl.Trainer) -> bool:
         """Of the user's and the one from the entry point, only one does the work."""
@@ -78,13 +90,13 @@ class DistckptSupport(RandomState):
 
     def __init__(self) -> None:
         super().__init__()
-        self._logged: dict[str, float] = {}
+        self._stats = StatsLog()
 
     def setup(self, trainer: pl.Trainer, pl_module: pl.LightningModule, stage: str) -> None:
         if _plugin_of(trainer) and any(cls.__name__ in _WITHOUT_PLUGINS for cls in type(trainer.strategy).__mro__):
             raise InvalidArgumentError(
                 f"{type(trainer.strategy).__name__} reads and writes its checkpoints itself, so DistckptIO cannot work "
-                "with it: take the plug-in out of plugins=[...]"
+                "with it: take the plug-in out of plugins=[...], and add DistckptCheckpoint(directory) to callbacks"
             )
         super().setup(trainer, pl_module, stage)
 
@@ -110,23 +122,13 @@ class DistckptSupport(RandomState):
         return _plugin_of(trainer) is not None
 
     def _log_stats(self, trainer: pl.Trainer) -> None:
-        """Hand the plug-in's stats to the Trainer's loggers, whenever they have changed."""
-        plugin = _plugin_of(trainer)
-        if plugin and trainer.is_global_zero and (stats := plugin.stats()) != self._logged:
-            self._logged = stats
-            metrics = {f"distckpt/{name}": value for name, value in stats.items()}
-            for logger in trainer.loggers:
-                logger.log_metrics(metrics, step=lightning_internals.logging_step(trainer))
+        if plugin := _plugin_of(trainer):
+            self._stats.log(trainer, plugin.stats())
 
 
 def _plugin_of(trainer: pl.Trainer) -> DistckptIO | None:
     plugin = trainer.strategy.checkpoint_io
     return plugin if isinstance(plugin, DistckptIO) else None
-
-
-def _generators(trainer: pl.Trainer) -> dict[str, Any]:
-    device = trainer.strategy.root_device
-    return global_generators(None if device.type == "cpu" else device)
 
 
 def _set(generator: Any, state: Any) -> None:

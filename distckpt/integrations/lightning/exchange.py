@@ -4,11 +4,13 @@ Lightning also saves from signal handlers and after exceptions, when the other r
 would then pair up with one of training's, or wait for ever, and nothing would be written.
 """
 
-import inspect
 import logging
+import signal
+import threading
 import time
 from contextlib import suppress
-from typing import cast
+from types import FrameType
+from typing import Any, cast
 
 import lightning.pytorch as pl
 import torch.distributed as dist
@@ -22,7 +24,7 @@ PATIENCE_SECONDS = 60.0
 EMERGENCY_PATIENCE_SECONDS = 2.0
 
 
-def send_to_rank_zero(trainer: pl.Trainer, channel: str, data: bytes) -> dict[int, bytes]:
+def send_to_rank_zero(trainer: pl.Trainer, channel: str, data: bytes, *, emergency: bool) -> dict[int, bytes]:
     """By rank: this rank's `data`, and on rank 0 that of every rank that is saving at the same point of training."""
     rank = trainer.global_rank
     arrived = {rank: data}
@@ -34,7 +36,6 @@ def send_to_rank_zero(trainer: pl.Trainer, channel: str, data: bytes) -> dict[in
         if rank:
             store.set(f"{point}/{rank}", data)  # type: ignore[arg-type]
             return arrived
-        emergency = trainer.interrupted or _in_signal_handler()
         deadline = time.monotonic() + (EMERGENCY_PATIENCE_SECONDS if emergency else PATIENCE_SECONDS)
         for other in range(1, trainer.world_size):
             key = f"{point}/{other}"
@@ -59,15 +60,23 @@ def _position(trainer: pl.Trainer) -> str:
     return f"{trainer.current_epoch}-{trainer.global_step}-{batches.ready}-{batches.completed}"
 
 
-def _in_signal_handler() -> bool:
-    """Python calls a handler with the frame that it interrupted, which is also the handler's caller."""
-    frame = inspect.currentframe()
-    while frame and frame.f_back:
-        arguments = inspect.getargvalues(frame)
-        values = [arguments.locals.get(name) for name in arguments.args]
-        if isinstance(rest := arguments.locals.get(arguments.varargs or ""), tuple):
-            values += rest
-        if any(value is frame.f_back for value in values):
-            return True
-        frame = frame.f_back
-    return False
+class WatchedHandler:
+    """Takes the place of a signal's handler, to tell whether a save comes from there."""
+
+    def __init__(self, number: int) -> None:
+        self.is_running = False
+        self._number = number
+        self._handler: Any = signal.getsignal(number)
+        if callable(self._handler) and threading.current_thread() is threading.main_thread():
+            signal.signal(number, self)
+
+    def __call__(self, number: int, frame: FrameType | None) -> None:
+        self.is_running = True
+        try:
+            self._handler(number, frame)
+        finally:
+            self.is_running = False
+
+    def remove(self) -> None:
+        if signal.getsignal(self._number) is self:
+            signal.signal(self._number, self._handler)

@@ -15,7 +15,7 @@ from lightning.pytorch.plugins.io import CheckpointIO, TorchCheckpointIO
 from distckpt import InvalidArgumentError
 from distckpt.extend import SaveQueue
 from distckpt.integrations import lightning_internals
-from distckpt.integrations.lightning.values import read_checkpoint, to_entries
+from distckpt.integrations.lightning.values import LEFT_OUT, read_checkpoint, to_entries
 
 Location = str | os.PathLike[str]
 T = TypeVar("T", bound=pl.LightningModule | pl.LightningDataModule)
@@ -81,4 +81,10 @@ class DistckptIO(CheckpointIO):
 def load_from_checkpoint(cls: type[T], path: Location, *, strict: bool | None = None, **overrides: Any) -> T:
     """Build a LightningModule or LightningDataModule, on the CPU, from its saved hyper-parameters and state."""
     checkpoint = DistckptIO().load_checkpoint(path)
+    left_out = checkpoint.get(LEFT_OUT, {}).get(cls.CHECKPOINT_HYPER_PARAMS_KEY, ())
+    if missing := [name for name in left_out if name not in overrides]:
+        raise InvalidArgumentError(
+            f"the hyper-parameters {missing} are not in the checkpoint, since they would need pickle: "
+            "pass them to load_from_checkpoint as keywords"
+        )
     return cast(T, lightning_internals.build_from(cls, checkpoint, os.fspath(path), strict, overrides))

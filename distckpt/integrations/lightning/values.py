@@ -14,24 +14,37 @@ from distckpt.extend import PlainValue, check_savable, read_values
 
 _OTHER_KEYS = "distckpt.named"  # the entry that every single checkpoint has
 _RNG = "rng"
+VALUES = "lightning"  # the entry of a `DistckptCheckpoint` that has the rest of Lightning's checkpoint
+LEFT_OUT = "distckpt.left_out"  # in there: the names of the hyper-parameters that would need pickle, by their key
 log = logging.getLogger("distckpt")
 
 
 def to_entries(checkpoint: Mapping[Any, Any]) -> dict[str, object]:
     """One entry for each key. The keys that cannot name an entry go into one of their own."""
-    values = {key: _without_annealing(value) for key, value in checkpoint.items()}
+    values = {key: without_annealing(value) for key, value in checkpoint.items()}
     other = {key: values.pop(key) for key in checkpoint if type(key) is not str or key in ("", _RNG, _OTHER_KEYS)}
     return {key: PlainValue(value) for key, value in {**values, _OTHER_KEYS: other}.items()}
 
 
 def read_checkpoint(path: str) -> dict[str, Any]:
     saved = _open(path)
+    if is_of_callback(saved):
+        checkpoint: dict[str, Any] = read_values(saved, [VALUES])[VALUES]
+        return checkpoint if "state_dict" in checkpoint else checkpoint | {"state_dict": saved.read("model")}
     if _OTHER_KEYS not in saved.entries:
         raise distckpt.StateMismatchError(f"{saved.info.path} is not a Lightning checkpoint: use distckpt.load_weights")
     values = read_values(saved)
     del values[_RNG]
     other = values.pop(_OTHER_KEYS)
     return {**values, **other}
+
+
+def is_of_callback(saved: distckpt.Checkpoint) -> bool:
+    return VALUES in saved.entries and not is_of_plugin(saved)
+
+
+def is_of_plugin(saved: distckpt.Checkpoint) -> bool:
+    return _OTHER_KEYS in saved.entries
 
 
 def check_hyper_parameters(value: Any, name: str) -> None:
@@ -61,16 +74,16 @@ def _open(path: str) -> distckpt.Checkpoint:
     return distckpt.open_checkpoint(newest.path)
 
 
-def _without_annealing(value: Any, depth: int = 0) -> Any:
+def without_annealing(value: Any, depth: int = 0) -> Any:
     """The state of SWALR has a function under older torch, which its constructor sets anyway.
 
     It lies in a list of schedulers' states, or in a callback's state.
     """
     if type(value) is dict and depth < 3:
         kept = {key: item for key, item in value.items() if not (callable(item) and key == "anneal_func")}
-        return {key: _without_annealing(item, depth + 1) for key, item in kept.items()}
+        return {key: without_annealing(item, depth + 1) for key, item in kept.items()}
     if type(value) is list and depth == 0:
-        return [_without_annealing(item, depth + 1) for item in value]
+        return [without_annealing(item, depth + 1) for item in value]
     return value
 
 
