@@ -23,24 +23,26 @@ DEGREE = "world_size"  # torchtitan's key for the number of data-parallel ranks
 REMEDY = "To start the data from its beginning, add --checkpoint.exclude_from_loading dataloader for this one start"
 
 
-def has_stock_state(loader: object) -> bool:
-    return getattr(type(loader), "state_dict", None) is ParallelAwareDataloader.state_dict
-
-
 class DataParallelPosition:
-    """The entry for a ParallelAwareDataloader, with the same keys as its own state. A load ends with `restore`."""
+    """The entry for any loader: its state, under the key of its data-parallel rank. A load ends with `restore`."""
 
-    def __init__(self, loader: Any) -> None:
+    def __init__(self, loader: Any, dp_rank: int, degree: int) -> None:
         LoaderPosition.prepare_workers(loader)
-        self._degree, self._key = loader.dp_world_size, f"dp_rank_{loader.dp_rank}"
+        self._key, self._degree = f"dp_rank_{dp_rank}", degree
         # Only functions are held. distckpt ties an entry that holds a loader to the number of all ranks.
-        self._has_begun = partial(internals.has_begun, loader)
-        self._get = partial(StatefulDataLoader.state_dict, loader)
-        self._set = partial(StatefulDataLoader.load_state_dict, loader)
+        self._get, self._set = partial(self._position_of, loader), partial(self._move, loader)
         self._loaded: dict[str, Any] | None = None
 
+    @staticmethod
+    def _position_of(loader: Any) -> Any:
+        return loader.state_dict()
+
+    @staticmethod
+    def _move(loader: Any, position: Any) -> None:
+        loader.load_state_dict(position)
+
     def state_dict(self) -> dict[str, Any]:
-        return {DEGREE: self._degree, self._key: internals.unfinished(self._get()) if self._has_begun() else {}}
+        return {DEGREE: self._degree, self._key: self._get()}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self._loaded = state
@@ -53,17 +55,34 @@ class DataParallelPosition:
         if saved[DEGREE] != self._degree:
             raise StateMismatchError(
                 f"the checkpoint has a place in the data for each of {saved[DEGREE]} data-parallel ranks, and "
-                f"torchtitan's loader cannot divide them among {self._degree}. Keep the product of the replicate and "
-                f"shard degrees at {saved[DEGREE]}. {REMEDY}"
+                f"those cannot be divided among {self._degree}. Keep the product of the replicate and shard degrees "
+                f"at {saved[DEGREE]}. {REMEDY}"
             )
         # On as many ranks as before, each has got what it saved, which is another's place if the mesh has changed.
         if not all(from_all_ranks(self._key in saved)):
             saved = {key: value for each in from_all_ranks(saved) for key, value in each.items()}
-        position = saved[self._key]
-        self._set(_unpickled(position) if isinstance(position, bytes) else position)
-        # A new iterator draws a seed, which the run that is being continued did not do here.
+        self._set(saved[self._key])
+
+
+class StockPosition(DataParallelPosition):
+    """For torchtitan's own loaders. Their state has the same keys, with a pickle for the place, and loads too."""
+
+    @staticmethod
+    def fits(loader: object) -> bool:
+        return getattr(type(loader), "state_dict", None) is ParallelAwareDataloader.state_dict
+
+    @staticmethod
+    def _position_of(loader: Any) -> Any:
+        return internals.unfinished(StatefulDataLoader.state_dict(loader)) if internals.has_begun(loader) else {}
+
+    @staticmethod
+    def _move(loader: Any, position: Any) -> None:
+        if isinstance(position, bytes):
+            position = _PositionUnpickler(io.BytesIO(position)).load()
+        StatefulDataLoader.load_state_dict(loader, position)
+        # This makes the iterator. That draws a seed, which the run that is being continued did not do here.
         with torch.random.fork_rng(devices=[]):
-            self._get()
+            StatefulDataLoader.state_dict(loader)
 
 
 def from_all_ranks(value: Any) -> list[Any]:
@@ -84,8 +103,3 @@ class _PositionUnpickler(pickle.Unpickler):
         if (module, name) == ("collections", "OrderedDict"):
             return OrderedDict
         raise StateMismatchError(f"the loader's state needs {module}.{name}, which distckpt does not run. {REMEDY}")
-
-
-def _unpickled(position: bytes) -> Any:
-    """What torchtitan's own checkpointer stored."""
-    return _PositionUnpickler(io.BytesIO(position)).load()

@@ -6,8 +6,8 @@ from torchtitan.components.checkpointer import DATALOADER, LR_SCHEDULER, MODEL, 
 from torchtitan.components.optimizer import OptimizersContainer
 from torchtitan.trainer import Trainer
 
-from distckpt import PerRank
-from distckpt.integrations.torchtitan.data import DataParallelPosition, has_stock_state
+from distckpt.extend import check_savable
+from distckpt.integrations.torchtitan.data import DataParallelPosition, StockPosition
 
 
 class CompletedSteps:
@@ -32,9 +32,10 @@ class TitanEntries:
     def __init__(
         self, *, dataloader: Any, model_parts: list[Any], optimizers: Any, lr_schedulers: Any, states: dict[str, Any]
     ) -> None:
-        self._model_parts, self._optimizers = model_parts, optimizers
-        self.position = DataParallelPosition(dataloader) if has_stock_state(dataloader) else None
-        trainer = states.get(TRAIN_STATE)
+        self._model_parts, self._optimizers, self._dataloader = model_parts, optimizers, dataloader
+        self._has_stepped = False
+        trainer: Any = states.get(TRAIN_STATE)
+        self.position = None if dataloader is None else _position_of(dataloader, trainer.parallel_dims)
         self.progress = CompletedSteps(trainer) if isinstance(trainer, Trainer) else None
         # The modules and optimizers go without their wrappers, which would pass over a name that a checkpoint lacks.
         has_stock_container = getattr(type(optimizers), "state_dict", None) is OptimizersContainer.state_dict
@@ -43,13 +44,28 @@ class TitanEntries:
             MODEL: _one_or_list(model_parts),
             OPTIMIZER: _one_or_list(optimizers.optimizers) if has_stock_container else optimizers,
             LR_SCHEDULER: lr_schedulers,
-            DATALOADER: self.position or (None if dataloader is None else PerRank(dataloader)),
+            DATALOADER: self.position,
         }
         if self.progress:
             self.own[TRAIN_STATE] = self.progress
 
+    def note_step(self, step: int) -> None:
+        """After each step. A loader shows its state only once it runs, so that is checked after the first."""
+        if self.progress:
+            self.progress.completed = step
+        if not self._has_stepped and isinstance(self.position, StockPosition):
+            check_savable(self.position.state_dict(), DATALOADER)
+        self._has_stepped = True
+
     def for_dcp(self) -> dict[str, Any]:
-        return self.own | {MODEL: ModelWrapper(self._model_parts), OPTIMIZER: self._optimizers}
+        loader = self.position if isinstance(self.position, StockPosition) else self._dataloader
+        return self.own | {MODEL: ModelWrapper(self._model_parts), OPTIMIZER: self._optimizers, DATALOADER: loader}
+
+
+def _position_of(loader: Any, parallel_dims: Any) -> DataParallelPosition:
+    mesh = parallel_dims.get_mesh("batch") if parallel_dims.dp_enabled else None
+    kind = StockPosition if StockPosition.fits(loader) else DataParallelPosition
+    return kind(loader, mesh.get_local_rank(), mesh.size()) if mesh else kind(loader, 0, 1)
 
 
 def _one_or_list(parts: list[Any]) -> Any:

@@ -142,9 +142,7 @@ class TitanCheckpointManager(CheckpointerHooks):
             return False
         if config.create_seed_checkpoint:
             return bool(self._dcp_manager(self._folder).save(step, last_step=True))
-        if self._entries.progress:
-            self._entries.progress.completed = step
-
+        self._entries.note_step(step)
         pending = self._manager.save(step, blocking=True) if is_last else self._manager.maybe_save(step)
         if not pending and step == 1 and config.enable_first_step_checkpoint:
             pending = self._manager.save(step)

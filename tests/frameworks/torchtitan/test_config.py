@@ -129,6 +129,23 @@ def test_initial_loads_and_exclusions(stock, tmp_path):
     run_ranks(2, initial_loads, tmp_path, stock)
 
 
+def exclude(rank, folder, name):
+    flags = "--lr_scheduler.total_steps 8 --checkpoint.no-last-save-model-only --training.steps"
+    ends = []
+    for ours in False, True:
+        run = folder / f"{name}-{ours}"
+        train(run, f"{flags} 1", ours=ours)
+        trace = train(run, f"{flags} 3 --checkpoint.exclude_from_loading {name}", ours=ours)
+        ends.append((trace.start, trace.batches, trace.last))
+    return ends
+
+
+@pytest.mark.parametrize("name", ["optimizer", "lr_scheduler", "train_state"])
+def test_an_exclusion_trains_on_as_with_torchtitans_own_checkpointer(stock, tmp_path, name):
+    theirs, ours = run_ranks(1, exclude, tmp_path, name)[0]
+    assert ours == theirs
+
+
 def hugging_face(rank, folder, stock):
     flags = f"--checkpoint.initial_load_path {folder}/stock/checkpoint/step-8 --checkpoint.last_save_in_hf"
     flags += " --training.steps 1"
