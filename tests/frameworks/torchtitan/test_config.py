@@ -226,7 +226,7 @@ def watch_split_weights(rank, folder):
         assert not gc.isenabled()
         most.append(sum(copy() is not None for copy in copies))
 
-    train(folder, "--checkpoint.snapshot_every 1", before_step=watch)
+    train(folder, "--checkpoint.snapshot_every 1 --checkpoint.interval 100", before_step=watch)
     return len(copies), max(most)
 
 
