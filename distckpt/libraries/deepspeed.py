@@ -1,5 +1,6 @@
 """DeepSpeed's own objects, which are refused as entries. `distckpt.integrations.deepspeed` makes entries of them."""
 
+from collections.abc import Iterable
 from typing import Any
 
 import torch
@@ -30,6 +31,11 @@ def reapply_schedule(scheduler: Any) -> None:
     """After a load. Its own schedulers save only their position, so the rate there follows from the script's config."""
     if type(scheduler).__module__ == "deepspeed.runtime.lr_schedules" and scheduler.last_batch_iteration >= 0:
         scheduler.step(scheduler.last_batch_iteration)
+
+
+def has_masters_elsewhere(parameters: Iterable[torch.Tensor]) -> bool:
+    """Whether ZeRO-1 or 2 has copies of them, from which its next step would overwrite whatever is loaded."""
+    return any(hasattr(parameter, "_hp_mapping") for parameter in parameters)
 
 
 def is_partitioned(parameter: torch.Tensor | None) -> bool:

@@ -29,7 +29,7 @@ def staged_bytes(state: Mapping[str, object], world: int) -> tuple[int, torch.de
             saved = [p for p in view.parameters.values() if p.requires_grad or not isinstance(obj, Trainable)]
             shared += saved + list(flat.module.buffers())
         elif kind == "module":
-            module = obj.module if isinstance(obj, Trainable) else obj
+            module: Any = obj.module if isinstance(obj, Trainable) else obj
             shared += [p for p in module.parameters() if p.requires_grad or module is obj] + list(module.buffers())
     flats, flat_moments = {id(each.flat): each.flat for each in slices if each.requires_grad}, 0
     for obj in (obj for _, kind, obj in holders if kind != "module"):

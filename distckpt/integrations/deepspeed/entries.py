@@ -45,11 +45,11 @@ class EngineModel(FlatModel):
             raise UnsupportedValueError("the engine's state is offloaded: call engine.reload_states() first")
         state, masters = self.module.state_dict(keep_vars=True), self._store.masters()
         shown = {value for value in state.values() if isinstance(value, nn.Parameter)}
-        trained = ((name, each) for name, each in self.module.named_parameters() if each.requires_grad)
-        if hidden := [name for name, each in trained if each in masters and each not in shown]:
+        if hidden := [each for each in masters if each.requires_grad and each not in shown]:
+            names = {each: name for name, each in self.module.named_parameters()}
             raise UnsupportedValueError(
-                f"{type(self.module).__name__}.state_dict(keep_vars=True) does not return the parameter {hidden[0]} "
-                "itself, so DeepSpeed's values for it cannot be saved"
+                f"DeepSpeed trains {names.get(hidden[0], 'a parameter')}, which is not among those that "
+                f"{type(self.module).__name__}.state_dict(keep_vars=True) returns, so it cannot be saved"
             )
         state.update({name: masters.get(each, each) for name, each in state.items() if isinstance(each, nn.Parameter)})
         return state

@@ -50,13 +50,11 @@ class WeightStore:
 
     def has_gradients(self) -> bool:
         """Whether there has been a backward pass since the last step."""
-        return any(parameter.grad is not None for parameter in self._working() if parameter.requires_grad)
+        stepped = self._masters or (self.engine.module.parameters() if self.optimizer else ())
+        return any(parameter.grad is not None for parameter in stepped)
 
     def drop_gradients(self) -> None:
         self.engine.zero_grad()
-
-    def _working(self) -> Iterator[nn.Parameter]:
-        return self.engine.module.parameters() if self.optimizer else iter(())
 
     def _find_masters(self) -> Iterator[tuple[nn.Parameter, Slice | torch.Tensor]]:
         return iter(())
@@ -145,7 +143,8 @@ class _Partitioned(WeightStore):
 
     def masters(self) -> Masters:
         """A `ds_tensor` may be replaced."""
-        frozen = (each for each in self.engine.module.parameters() if each not in self._masters)
+        partitioned = (each for each in self.engine.module.parameters() if hasattr(each, "ds_tensor"))
+        frozen = (each for each in partitioned if each not in self._masters)
         return {each: _slice_of_partitioned(each, each.ds_tensor, 0, None) for each in frozen} | self._masters
 
     def refresh_weights(self) -> None:
@@ -196,6 +195,8 @@ STORES: dict[type, type[WeightStore]] = {
 
 
 def weight_store(engine: Any) -> WeightStore:
+    if engine.basic_optimizer is None and not engine.zero_optimization():  # in bf16 it has a wrapper around nothing
+        return WeightStore(engine)
     return STORES.get(type(engine.optimizer), WeightStore)(engine)
 
 
@@ -240,6 +241,7 @@ def unsupported_feature(engine: Any) -> str | None:
         "zero_quantized_nontrainable_weights": zero.zero_quantized_nontrainable_weights,
         "Muon": any(group.get("use_muon") for group in groups),
         "curriculum learning": engine.curriculum_learning_enabled(),
+        "DeepCompile": engine.is_deepcompile_enabled(),
         "random-LTD": engine.random_ltd_enabled(),
         type(wrapper).__name__: not is_known,
     }

@@ -83,7 +83,7 @@ def bind_flat_gradients(
 
 def _keys_per_element(plan: LoadPlan, saved: SavedState) -> set[Any]:
     """Those whose value has its parameter's shape, wherever it occurs. A scalar's count of steps only seems to."""
-    fitting, others = set(), {"step"}
+    fitting, others = set[Any](), {"step"}
     for each, state in saved.items():
         for key, node in state.items():
             stored = dense_name(node)

@@ -5,16 +5,18 @@ from typing import Any
 
 import torch
 
-from distckpt.errors import StateMismatchError
+from distckpt.errors import StateMismatchError, UnsupportedValueError
 from distckpt.format.nodes import ModuleFields, Node, fields_of, tag_of
+from distckpt.libraries import deepspeed
 from distckpt.state.models import buckets, constants, frozen, meta_device, ties
 from distckpt.state.models.completion import complete_model
+from distckpt.state.models.flat import FlatModuleView
 from distckpt.state.models.modules import ModuleView
 from distckpt.state.plan import Finish, LoadPlan, nothing
 from distckpt.state.ranks.own_values import needing_own_values
 from distckpt.state.targets import Template
 from distckpt.state.wrappers import Trainable, unwrap
-from distckpt.tensors.sharding import is_dtensor
+from distckpt.tensors.holdings import is_sharded, lists_its_pieces
 from distckpt.values.decode import decode
 from distckpt.values.nodes import dense_name
 
@@ -23,6 +25,11 @@ def frozen_keys(plan: LoadPlan, path: str) -> dict[str, str]:
     """The names that `Trainable` left out of the module saved at `path`, with their keys in the manifest."""
     prefix = f"{path}/"
     return {key.removeprefix(prefix): key for key in plan.targets.manifest.frozen if key.startswith(prefix)}
+
+
+def check_loadable(view: ModuleView) -> None:
+    if not isinstance(view, FlatModuleView) and deepspeed.has_masters_elsewhere(view.parameters.values()):
+        raise UnsupportedValueError(deepspeed.DeepSpeed.refusal)
 
 
 def bind_module(
@@ -37,6 +44,7 @@ def bind_module(
 ) -> Finish:
     """`fingerprinted` is from `frozen_keys`. With `required`, any checkpoint that fits the state has this module."""
     module, nodes, metadata = unwrap(module, modules=False), saved["state"], decode(saved["metadata"])
+    check_loadable(view)
     unclaimed = plan.unclaimed.setdefault(path, [])
     if problem := meta_device.problem_of(view, nodes, path):
         plan.problems.append(problem)
@@ -66,6 +74,7 @@ def bind_module(
             continue
         lenient = name not in own
         resized = name in handed or name.startswith(migrating) or view.sizes_itself(name)
+        resized = resized and not lists_its_pieces(live)
         always_saved = required and not view.names_itself(name)
         if not resized and plan.in_place(live, node, f"{path}/{name}", lenient=lenient, required=always_saved):
             direct[name] = live
@@ -116,4 +125,4 @@ def _was_held_here(plan: LoadPlan, node: Node) -> bool:
 
 
 def _sharded_as(live: Any) -> Template:
-    return lambda node, record: live if is_dtensor(live) else None
+    return lambda node, record: live if is_sharded(live) else None

@@ -6,7 +6,7 @@ from torch import nn
 
 from distckpt.format.nodes import Node, module_fields
 from distckpt.state.adapters.base import Adapter
-from distckpt.state.adapters.bind_module import bind_module, frozen_keys
+from distckpt.state.adapters.bind_module import bind_module, check_loadable, frozen_keys
 from distckpt.state.adapters.parts import bind_parts
 from distckpt.state.binding import Binding
 from distckpt.state.flat import FlatModel
@@ -59,6 +59,7 @@ class ModuleAdapter(Adapter):
 
 def _check(walk: Walk, module: object, view: ModuleView, path: str) -> Node:
     """Note the values that the module starts from, and encode only what may be refused."""
+    check_loadable(view)
     if isinstance(module, Trainable):
         frozen.left_out(module, view, rebase=True)
     constants.summarize(view.modules)

@@ -9,6 +9,7 @@ import pytest
 from deepspeed.runtime import engine
 from deepspeed.runtime.fp16 import loss_scaler
 from deepspeed.runtime.zero import config, stage3, stage_1_and_2
+from deepspeed.utils import mixed_precision_linkage
 
 from distckpt.integrations.deepspeed import internals
 from tests.frameworks.deepspeed.support import join
@@ -19,6 +20,7 @@ from tests.test_docs import BLOCK, ROOT
 QUIET_NAMES = {
     engine: [f"self.{name} += " for name in internals.COUNTERS],
     loss_scaler: [f"self.{name} = " for name in internals.LOSS_SCALE],
+    mixed_precision_linkage: ["._hp_mapping = None"],
     config: ["zero_quantized_nontrainable_weights"],
     stage_1_and_2: [
         "self.dynamic_loss_scale = ",

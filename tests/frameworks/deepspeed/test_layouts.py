@@ -168,11 +168,12 @@ def parts_of_models(rank, folder):
         found[f"llama in {name}"] = working_weights(engine)
 
     join()
-    reference = deepspeed.initialize(model=llama(), config=config_of("z3-bf16"))[0]
-    reference(tokens)
-    assert list(state_of(reference)) == ["model"]
-    distckpt.load_checkpoint(folder / "llama", state_of(reference))
-    found["llama without an optimizer"] = working_weights(reference)
+    for name in ("z0-bf16", "z3-bf16"):
+        reference = deepspeed.initialize(model=llama(), config=config_of(name))[0]
+        reference(tokens)
+        assert list(state_of(reference)) == ["model"]
+        distckpt.load_checkpoint(folder / "llama", state_of(reference))
+        found[f"llama in {name} without an optimizer"] = working_weights(reference)
     return found
 
 
@@ -189,7 +190,10 @@ def test_an_export_loads_with_from_pretrained(parts, tmp_path):
         assert torch.equal(parameter.bfloat16(), parts[1]["llama"][name])
 
 
-@pytest.mark.parametrize("where", ["in z0-bf16", "in z2-bf16", "in z3-bf16", "without an optimizer"])
+@pytest.mark.parametrize(
+    "where",
+    ["in z0-bf16", "in z2-bf16", "in z3-bf16", "in z0-bf16 without an optimizer", "in z3-bf16 without an optimizer"],
+)
 def test_weights_alone_reach_the_forward_pass(parts, where):
     torch.testing.assert_close(parts[1][f"llama {where}"], parts[1]["llama"], rtol=0, atol=0)
 

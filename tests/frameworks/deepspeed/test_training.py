@@ -155,6 +155,23 @@ def state_that_is_not_per_element_is_refused_after_the_first_step(name, folder):
             manager.maybe_save(1)
 
 
+def a_parameter_outside_the_optimizer_does_not_hold_up_saves(name, folder):
+    """Nobody clears its gradient."""
+    engine = build(name, optimizer=lambda groups, lr: torch.optim.AdamW(groups[:1], lr=lr))
+    with CheckpointManager(folder, state_of(engine), every=1) as manager:
+        step(engine)
+        assert engine.module.gain.grad is not None
+        assert manager.maybe_save(1)
+
+
+def a_checkpoint_from_before_the_first_step_has_no_moments(name, folder):
+    engine = build(name)
+    distckpt.save_checkpoint(folder, state_of(engine))
+    expected = [step(engine) for _ in range(3)]
+    distckpt.load_checkpoint(folder, state_of(engine))
+    assert [step(engine) for _ in range(3)] == expected
+
+
 def the_engine_itself_is_told_of_state_of(name, folder):
     engine = build(name)
     for entry in (engine, engine.optimizer, engine.module):
@@ -195,7 +212,9 @@ CASES = {
         the_mirror_stands_in_for_the_directory: ["z3-bf16"],
         an_overlapped_save_holds_its_own_step: ("z2-bf16-offload", "z3-fp32"),
         state_that_is_not_per_element_is_refused_after_the_first_step: ["z2-bf16"],
-        the_engine_itself_is_told_of_state_of: ["z3-bf16"],
+        the_engine_itself_is_told_of_state_of: ZERO,
+        a_parameter_outside_the_optimizer_does_not_hold_up_saves: ["z0-bf16"],
+        a_checkpoint_from_before_the_first_step_has_no_moments: ZERO,
         what_cannot_be_saved_is_refused_by_name: ["z0-fp32"],
     }.items()
     for name in names
