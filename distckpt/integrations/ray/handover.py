@@ -3,6 +3,7 @@
 Ray deletes a reported folder when it sees fit, and fails if someone else has. So it is never given one of the run's.
 """
 
+import math
 import os
 import posixpath
 from collections import deque
@@ -41,13 +42,9 @@ class Handover:
         """Make the folder for this save, once it is committed."""
         self.submit(partial(self._add, pending))
 
-    def catch_up(self) -> None:
+    def catch_up(self, *, mirror_is_idle: bool = False) -> None:
         """Make the folders for all commits that follow the last one which Ray has."""
-        self.submit(self._catch_up)
-
-    def follow_mirror(self) -> None:
-        """After an upload."""
-        self.submit(self._follow_mirror)
+        self.submit(partial(self._catch_up, mirror_is_idle))
 
     def prune(self) -> None:
         """Take from Ray what `keep` has removed from the run."""
@@ -81,9 +78,12 @@ class Handover:
         if not info.diverged and self._path_for(info) not in self._made:
             self._make_folder(info)
 
-    def _catch_up(self) -> None:
+    def _catch_up(self, mirror_is_idle: bool) -> None:
+        commits = distckpt.list_checkpoints(self._setup.shared)
+        if commits and self._setup.has_local_disks and not mirror_is_idle and self._lacks_one_of_the_best(commits):
+            return
         new: list[distckpt.CheckpointInfo] = []
-        for info in distckpt.list_checkpoints(self._setup.shared):
+        for info in commits:
             if self._path_for(info) in self._made:
                 new.clear()
             elif not (info.diverged or info.rolled_back):
@@ -91,16 +91,16 @@ class Handover:
         for info in new:
             self._make_folder(info)
 
-    def _follow_mirror(self) -> None:
+    def _lacks_one_of_the_best(self, uploaded: list[distckpt.CheckpointInfo]) -> bool:
         """A mirror that lags takes the newest commit first and the best ones after it. Ray must get them in order."""
-        keep, uploaded = self._setup.options["keep"], distckpt.list_checkpoints(self._setup.shared)
-        if uploaded and isinstance(keep, distckpt.Keep) and keep.best and (metric := keep.metric):
-            scored = [info for info in distckpt.list_checkpoints(self._setup.directory) if metric in info.metrics]
-            best = sorted(scored, key=lambda info: info.metrics[metric], reverse=keep.mode == "max")[: keep.best]
-            times = [info.created for info in uploaded]
-            if any(info.created < times[-1] and info.created not in times and not info.diverged for info in best):
-                return
-        self._catch_up()
+        keep = self._setup.options["keep"]
+        if not (isinstance(keep, distckpt.Keep) and keep.best and (metric := keep.metric)):
+            return False
+        on_disk = distckpt.list_checkpoints(self._setup.directory)
+        scored = [info for info in on_disk if not (info.diverged or math.isnan(info.metrics.get(metric, math.nan)))]
+        best = sorted(scored, key=lambda info: info.metrics[metric], reverse=keep.mode == "max")[: keep.best]
+        times = [info.created for info in uploaded]
+        return any(info.created < times[-1] and info.created not in times for info in best)
 
     def _prune(self) -> None:
         if staying := set(map(self._path_for, distckpt.list_checkpoints(self._setup.shared))):

@@ -124,7 +124,7 @@ class RayCheckpointManager(distckpt.CheckpointManager):
         if event.kind == "peer_lost":
             self._can_report = False
         elif handover and event.kind == "mirrored" and self._setup.has_local_disks:
-            handover.follow_mirror()
+            handover.catch_up()
             handover.prune()
         elif handover and event.kind == "pruned":
             handover.prune()
@@ -171,7 +171,7 @@ class RayCheckpointManager(distckpt.CheckpointManager):
         """Collective. Returns once Ray's list is up to date."""
         with self.paused():
             if self._handover:
-                self._handover.catch_up()
+                self._handover.catch_up(mirror_is_idle=True)
                 self._handover.wait()
             self._report_ready()
             if self._handover:

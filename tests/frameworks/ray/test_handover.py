@@ -34,9 +34,29 @@ def test_the_best_checkpoint_comes_before_a_newer_one_that_a_lagging_mirror_took
     handover, found = handover_for(tmp_path, tmp_path / "disk"), []
     for name in ("step-00000003", "step-00000001"):
         shutil.copytree(tmp_path / "disk" / name, tmp_path / "distckpt" / name)
-        handover.follow_mirror()
+        handover.catch_up()
         found.append([metrics["step"] for _, metrics in reports(handover)])
     assert found == [[], [1, 3]]
+
+
+def test_an_upload_that_ends_during_the_look_at_the_mirror_does_not_jump_the_queue(tmp_path, monkeypatch):
+    save_run(tmp_path / "disk", {1: 1, 2: 9, 3: 2})
+    list_checkpoints = distckpt.list_checkpoints
+
+    def upload(step):
+        name = f"step-{step:08d}"
+        shutil.copytree(tmp_path / "disk" / name, tmp_path / "distckpt" / name, dirs_exist_ok=True)
+
+    def list_and_upload(location):
+        found = list_checkpoints(location)
+        upload(3)
+        return found
+
+    upload(1)
+    monkeypatch.setattr(distckpt, "list_checkpoints", list_and_upload)
+    handover = handover_for(tmp_path, tmp_path / "disk")
+    handover.catch_up()
+    assert [metrics["step"] for _, metrics in reports(handover)] == [1]
 
 
 def test_without_hard_links_it_copies_and_a_later_attempt_makes_only_what_follows_rays_last(tmp_path, monkeypatch):
