@@ -176,7 +176,7 @@ def _without_strays(
     """
     filled = {(spec[0], spec[2]): spec for spec, each in held.items() if any(text != NOTHING for text, _ in each)}
     result: dict[Spec, list[Holding]] = {}
-    followed = {}
+    followed: dict[str, str] = {}
     for spec, holdings in held.items():
         name, _, shape = spec
         if all(text == NOTHING for text, _ in holdings):

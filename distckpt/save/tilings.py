@@ -102,7 +102,7 @@ def _tile(shape: Shape, holdings: Sequence[Holding]) -> Tiling:
     boxes = {region: list(_boxes_in(region, shape)) for region in holders}
     listed = sorted((box, holders[region]) for region, found in boxes.items() for box in found)
     _check(shape, listed)
-    grid = _grid_of(shape, [box for box, _ in listed], everyone.bit_count())
+    grid: Grid | Boxes | None = _grid_of(shape, [box for box, _ in listed], everyone.bit_count())
     stretches: dict[Region, list[CellStretch]]
     if grid is None and all(isinstance(region, Range) for region in holders):
         grid, stretches = (), {region: [CellStretch(0, *region)] for region in holders if isinstance(region, Range)}

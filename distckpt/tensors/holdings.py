@@ -130,7 +130,7 @@ def _placed_parts(dtensor: Any, local: torch.Tensor) -> list[tuple[torch.Tensor,
     sizes = tuple(sum(map(len, stretches)) for stretches in held)
     if sizes != local.shape and (0 not in sizes or local.numel()):
         raise sharding.wrong_local_shape(dtensor, sizes)
-    parts = [(local.detach(), ())] if all(sizes) else []
+    parts: list[tuple[torch.Tensor, Shape]] = [(local.detach(), ())] if all(sizes) else []
     for dim, stretches in enumerate(held):
         lengths = list(map(len, stretches))
         parts = [

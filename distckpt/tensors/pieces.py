@@ -76,7 +76,7 @@ class Piece(torch.Tensor):
     def detach(self) -> "Piece":
         return self.with_tensor(self.tensor)
 
-    def __repr__(self, *, tensor_contents: Any = None) -> str:
+    def __repr__(self) -> str:  # type: ignore[override]
         place = f"offsets={self.offsets}" if self.start is None else f"start={self.start}"
         return f"Piece({self.tensor!r}, {tuple(self.shape)}, {place})"
 
