@@ -14,8 +14,8 @@ from distckpt.state.live import Live
 from distckpt.state.placement import like_present
 from distckpt.state.plan import Finish, LoadPlan, Note, is_dense_tensor, nothing
 from distckpt.state.wrappers import OptionalState
+from distckpt.tensors.holdings import is_sharded
 from distckpt.tensors.identity import storage_of
-from distckpt.tensors.sharding import is_dtensor
 from distckpt.values.encode import CODECS
 from distckpt.values.nodes import OBJECT_TAGS, holds_objects, tensors_in
 
@@ -27,7 +27,7 @@ class Binding:
         self.plan, self.live, self.rank = plan, live, rank
         self.mismatched: list[str] = []  # entries
         self._bound: dict[int, Node] = {}  # containers and arrays, by id
-        self._sharded = {name: p for view in live.views for name, p in view.parameters.items() if is_dtensor(p)}
+        self._sharded = {name: p for view in live.views for name, p in view.parameters.items() if is_sharded(p)}
 
     @cached_property
     def module_storages(self) -> set[object]:

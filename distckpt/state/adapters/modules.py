@@ -15,7 +15,7 @@ from distckpt.state.models.modules import ModuleView
 from distckpt.state.plan import Finish, is_dense_tensor
 from distckpt.state.walk import Walk
 from distckpt.state.wrappers import Trainable
-from distckpt.tensors.sharding import is_dtensor
+from distckpt.tensors.holdings import is_on_meta, is_sharded
 
 
 class ModuleAdapter(Adapter):
@@ -69,7 +69,7 @@ def _check(walk: Walk, module: object, view: ModuleView, path: str) -> Node:
 
 def _may_be_refused(value: Any) -> bool:
     """One on the meta device is left to the load, which has better advice."""
-    return not is_dense_tensor(value) or (is_dtensor(value) and not value.is_meta)
+    return not is_on_meta(value) if is_sharded(value) else not is_dense_tensor(value)
 
 
 def _details(walk: Walk, details: Any, path: str) -> Node:

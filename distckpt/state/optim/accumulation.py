@@ -9,7 +9,7 @@ from torch.optim.optimizer import register_optimizer_step_post_hook
 from distckpt.state.live import flat_models_in, objects_in
 from distckpt.state.optim.reach import reach
 from distckpt.tensors import internals
-from distckpt.tensors.sharding import is_dtensor
+from distckpt.tensors.holdings import is_sharded
 
 # A step that is replayed in a CUDA graph is not seen. So after this many calls without one, none is waited for.
 PATIENCE = 128
@@ -82,4 +82,4 @@ class Accumulation:
         )
         parameters = (each for optimizer in optimizers for group in optimizer.param_groups for each in group["params"])
         # FSDP2 keeps the gradients to itself until it reduces them.
-        return any(each.grad is not None or is_dtensor(each) for each in parameters)
+        return any(each.grad is not None or is_sharded(each) for each in parameters)

@@ -9,8 +9,7 @@ from distckpt.state.live import Found, objects_in
 from distckpt.state.models.flat import FlatModuleView, as_flat
 from distckpt.state.optim.optimizers import groups_of, optimizer_in
 from distckpt.state.wrappers import Trainable, unwrap
-from distckpt.tensors import internals
-from distckpt.tensors.sharding import is_dtensor
+from distckpt.tensors.holdings import local_of
 
 
 def all_objects(state: Mapping[str, object]) -> list[Found]:
@@ -41,7 +40,7 @@ def optimized_in(state: Mapping[str, object]) -> set[int]:
 
 def values_of(parameter: torch.Tensor) -> torch.Tensor | None:
     """The elements that this rank holds. None if there are none to read, or they are not an ordinary tensor."""
-    local = internals.local_of(parameter) if is_dtensor(parameter) else parameter
+    local = local_of(parameter)
     if type(local) not in (torch.Tensor, nn.Parameter) or local.layout is not torch.strided or local.is_nested:
         return None
     if local.is_meta or local.is_quantized or not local.numel():
