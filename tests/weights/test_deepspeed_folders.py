@@ -71,6 +71,16 @@ def test_any_box_is_read_by_itself(stage, box, tmp_path):
         assert torch.equal(target.float(), WEIGHTS["weight"][box.slices()])
 
 
+def test_lightnings_folder_has_its_step_and_scheduler_in_the_client_state(tmp_path):
+    model = nn.Linear(7, 5)
+    scheduler = torch.optim.lr_scheduler.StepLR(optimizer := torch.optim.AdamW(model.parameters()), 3)
+    client_state = {"global_step": 4, "epoch": 1, "lr_schedulers": [scheduler.state_dict() | {"last_epoch": 4}]}
+    folder = write(tmp_path / "last.ckpt", 3, lr_scheduler=None, **client_state)
+    state = {"model": model, "optimizer": optimizer, "scheduler": scheduler}
+    assert distckpt.load_checkpoint(folder, state) == scheduler.last_epoch == 4
+    assert torch.equal(model.weight, WEIGHTS["weight"])
+
+
 class MakesAFolder:
     def __init__(self, path):
         self.path = path

@@ -14,6 +14,7 @@ from torch.distributed.fsdp import fully_shard
 from torch.testing import assert_close
 
 import distckpt
+from distckpt.integrations.deepspeed import state_of
 from distckpt.publish import export
 from tests.frameworks.deepspeed import support
 from tests.frameworks.deepspeed.support import Net
@@ -149,6 +150,29 @@ def test_fsdp2_takes_over_a_folder_on_other_ranks(folders, tmp_path):
         1
     ].items():
         assert_same(tensors, written[name]["tensors"])
+
+
+ENGINES = {"z0-bf16": "z3-bf16", "z2-fp32-rr": "z3-fp32", "z2-fp16-aligned": "z1-fp16", "z3-bf16": "z2-bf16"}
+
+
+def load_into_engines(rank, root, run):
+    found = {}
+    for name, layout in ENGINES.items():
+        engine = build(layout, seed=1)
+        assert load(state_of(engine), root / name, run / name) == engine.global_steps
+        found[name] = {"tensors": support.whole_state(engine), "steps": engine.global_steps, "lr": engine.get_lr()}
+        found[name]["scale"] = engine.optimizer.loss_scale if "fp16" in name else None
+        for key, weight in support.working_weights(engine).items():
+            assert torch.equal(weight, found[name]["tensors"][key].to(weight.dtype))
+        support.step(engine)
+    return found
+
+
+def test_an_engine_takes_over_a_folder_of_another_stage_on_other_ranks(folders, tmp_path):
+    root, written = folders
+    for name, found in run_ranks(2, load_into_engines, root, tmp_path)[1].items():
+        assert_same(found.pop("tensors"), written[name]["tensors"], name)
+        assert found == {key: written[name][key] for key in found}
 
 
 @pytest.mark.parametrize("name", ["z0-fp32", "z0-bf16", "z2-fp32-rr", "z3-bf16"])
