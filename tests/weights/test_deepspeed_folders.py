@@ -81,6 +81,13 @@ def test_lightnings_folder_has_its_step_and_scheduler_in_the_client_state(tmp_pa
     assert torch.equal(model.weight, WEIGHTS["weight"])
 
 
+def test_a_parameter_that_zero3_did_not_save_is_missing_and_not_empty(tmp_path, caplog):
+    module = {name: torch.empty(0) for name in (*WEIGHTS, "unused")}
+    write(tmp_path, 3, module=module, frozen_param_shapes={})
+    assert open_source(tmp_path).state_dict().keys() == WEIGHTS.keys()
+    assert "no values for unused" in caplog.text
+
+
 class MakesAFolder:
     def __init__(self, path):
         self.path = path

@@ -28,6 +28,7 @@ ZERO = ["z1-bf16-fp32grads", "z1-fp32", "z2-fp32", "z2-fp32-rr", "z2-fp16-aligne
 
 def build(name, seed=0):
     zero = support.config_of(name)["zero_optimization"] | {"parameter_alignment": "aligned" in name}
+    zero["elastic_checkpoint"] = "elastic" in name
     # DeepSpeed flattens the groups only for its FusedAdam, which it would have to compile.
     with mock.patch("deepspeed.runtime.engine.FusedAdam", torch.optim.AdamW if "fused" in name else type(None)):
         return support.build(name, seed, zero_optimization=zero)
@@ -48,6 +49,9 @@ def state_without_zero(engine):
 
 def write_folders(rank, root):
     written = {}
+    build("z3-fp32").save_checkpoint(root / "untrained")
+    support.step(engine := build("z2-fp32-elastic"))
+    engine.save_checkpoint(root / "elastic")
     for name in (*WITHOUT_ZERO, *ZERO):
         engine = build(name)
         while engine.global_steps - engine.skipped_steps < STEPS:
@@ -199,6 +203,20 @@ def test_a_folder_without_its_frozen_parameters_needs_trainable(folders, tmp_pat
     frozen = {f"frozen.{name}": each.clone() for name, each in state["model"].frozen.state_dict().items()}
     load(state | {"model": distckpt.Trainable(state["model"])}, root / "without-frozen", tmp_path / "b")
     assert_same(tensors_of(state), written["z3-bf16"]["tensors"] | frozen)
+
+
+def test_a_folder_from_before_the_first_step_has_no_moments(folders, tmp_path):
+    assert load(state := plain_job(), folders[0] / "untrained", tmp_path) == 0
+    torch.manual_seed(0)
+    assert_same(tensors_of(state), tensors_of(plain_job()))
+
+
+def test_an_elastic_folder_gives_only_its_weights(folders, tmp_path):
+    folder = folders[0] / "elastic"
+    with pytest.raises(distckpt.CheckpointError, match="elastic_checkpoint"):
+        load(plain_job(), folder, tmp_path / "a")
+    load(state := plain_job(), folder, tmp_path / "b", skip=["optimizer"])
+    assert_same(dict(state["model"].state_dict()), dict(get_fp32_state_dict_from_zero_checkpoint(str(folder))))
 
 
 def test_a_folder_is_read_from_a_store(folders, tmp_path, monkeypatch):

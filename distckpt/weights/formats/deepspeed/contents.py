@@ -1,6 +1,7 @@
 """The files of all ranks as one dict, which is what a script without DeepSpeed would have given to `torch.save`."""
 
 import copy
+import logging
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -16,6 +17,8 @@ from distckpt.weights.formats.deepspeed.unnamed import from_mixed_precision
 from distckpt.weights.formats.files import Files, read_files
 from distckpt.weights.formats.opaque import Opaque
 from distckpt.wording import abridged
+
+log = logging.getLogger("distckpt")
 
 _LAYOUT = ("buffer_names", "param_shapes", "frozen_param_shapes", "frozen_param_fragments", "shared_params")
 _COUNTERS = ("global_steps", "global_samples", "skipped_steps")
@@ -47,7 +50,8 @@ def read_deepspeed_files(files: Files, label: str) -> dict[str, Any]:
         else:
             unwrapped = Unwrapped({}, optimizer or None)
         if is_zero3(main):
-            module = _without_placeholders(_with_whole(saved, _frozen(models) | unwrapped.masters), saved)
+            module = _with_whole(saved, _frozen(models) | unwrapped.masters)
+            _drop_placeholders(module, saved, label)
         else:
             module = _with_whole(saved, unwrapped.masters)
         engine = {key: saved[key] for key in _COUNTERS if key in saved} | {"loss_scaler": _loss_scale(optimizer)}
@@ -99,14 +103,18 @@ def _with_whole(saved: State, whole: Mapping[str, LazyTensor]) -> Any:
     return module
 
 
-def _without_placeholders(module: Any, saved: State) -> Any:
-    """`exclude_frozen_parameters` forgets the second name of a tied parameter."""
+def _drop_placeholders(module: Any, saved: State, label: str) -> None:
+    """ZeRO-3 loses a parameter that is neither frozen nor in the optimizer.
+
+    The others that are left are second names of what `exclude_frozen_parameters` took out.
+    """
     buffers = set(saved["buffer_names"])
-    for name, value in saved["module"].items():
-        is_parameter = name not in buffers and not name.endswith("_extra_state")
-        if is_parameter and module[name] is value and _is_placeholder(value):
-            del module[name]
-    return module
+    empty = [name for name, value in saved["module"].items() if module[name] is value and _is_placeholder(value)]
+    lost = [name for name in empty if name not in buffers and not name.endswith("_extra_state")]
+    for name in lost:
+        del module[name]
+    if lost and saved.get("frozen_param_shapes") is not None:
+        log.warning("%s has no values for %s, which were neither frozen nor in the optimizer", label, abridged(lost))
 
 
 def _is_placeholder(value: Any) -> bool:
