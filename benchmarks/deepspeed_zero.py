@@ -30,10 +30,10 @@ import torch
 import torch.distributed as dist
 import transformers
 from deepspeed.checkpoint import ds_to_universal
-from distckpt.integrations.deepspeed import state_of
 
 from benchmarks.meters import Memory, evict, start_together
 from distckpt import CheckpointManager, list_checkpoints
+from distckpt.integrations.deepspeed import state_of
 
 CPU = torch.device("cpu")
 WORLD = 2
