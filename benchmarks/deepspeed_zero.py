@@ -221,6 +221,7 @@ def main() -> None:
     warnings.simplefilter("ignore", FutureWarning)  # DeepSpeed's use of torch would break up the table
     transformers.logging.set_verbosity_error()
     deepspeed.utils.logger.setLevel(logging.ERROR)
+    logging.getLogger("distckpt").setLevel(logging.WARNING)
     deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False  # or it compiles an all-reduce of its own
     torch.set_num_threads(1)  # as torchrun would, and a fork is not safe once there is a pool of threads
     torch.manual_seed(0)

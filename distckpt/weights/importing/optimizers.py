@@ -1,7 +1,7 @@
 """An optimizer's `state_dict` from someone's file, as a tree under the names that the live optimizer has."""
 
 import inspect
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Collection, Mapping
 from functools import cache
 from typing import Any
@@ -175,7 +175,8 @@ def _places(view: OptimizerView, groups: list[Mapping[str, Any]]) -> dict[str, t
         places = dict(zip(labels, listed, strict=True))
         return {name: places[origins[name]] for name in view.parameters}
 
-    sizes, live_sizes = ([len(group["params"]) for group in each] for each in (groups, view.optimizer.param_groups))
+    members = Counter(index for index, _ in view.parameters.values())  # a live group may list flat buffers
+    sizes, live_sizes = [len(group["params"]) for group in groups], [members[i] for i in range(len(view.groups))]
     if sizes != live_sizes:
         raise StateMismatchError(f"the file has groups of {sizes} parameters, the optimizer of {live_sizes}")
     # Names may be relative to a sub-module, or the parameters' module may be no entry at all.

@@ -19,6 +19,7 @@ from distckpt.publish import export
 from tests.frameworks.deepspeed import support
 from tests.frameworks.deepspeed.support import Net
 from tests.support.ranks import run_ranks
+from tests.weights import test_deepspeed_folders as by_hand
 
 STEPS = 3
 MOMENTS = ("exp_avg", "exp_avg_sq")
@@ -157,6 +158,7 @@ def test_fsdp2_takes_over_a_folder_on_other_ranks(folders, tmp_path):
 
 
 ENGINES = {"z0-bf16": "z3-bf16", "z2-fp32-rr": "z3-fp32", "z2-fp16-aligned": "z1-fp16", "z3-bf16": "z2-bf16"}
+ENGINES |= {"z0-fp32": "z2-fp32", "z0-fp16-fused": "z2-fp16"}
 
 
 def load_into_engines(rank, root, run):
@@ -169,11 +171,18 @@ def load_into_engines(rank, root, run):
         for key, weight in support.working_weights(engine).items():
             assert torch.equal(weight, found[name]["tensors"][key].to(weight.dtype))
         support.step(engine)
+
+    # DeepSpeed's fused optimizers count their steps in plain numbers, and torch's need tensors.
+    engine = support.build("z3-fp32", model=lambda: torch.nn.Linear(7, 5))
+    load(state_of(engine), run / "by-hand", run / "fused", skip=["scheduler"])
+    assert torch.equal(support.whole_state(engine)["weight/exp_avg"], by_hand.WEIGHTS["weight"] * 2)
+    assert [each["step"].item() for each in engine.optimizer.optimizer.state.values()] == [4, 4]
     return found
 
 
 def test_an_engine_takes_over_a_folder_of_another_stage_on_other_ranks(folders, tmp_path):
     root, written = folders
+    by_hand.write(tmp_path / "by-hand", 2)
     for name, found in run_ranks(2, load_into_engines, root, tmp_path)[1].items():
         assert_same(found.pop("tensors"), written[name]["tensors"], name)
         assert found == {key: written[name][key] for key in found}
@@ -206,7 +215,8 @@ def test_a_folder_without_its_frozen_parameters_needs_trainable(folders, tmp_pat
 
 
 def test_a_folder_from_before_the_first_step_has_no_moments(folders, tmp_path):
-    assert load(state := plain_job(), folders[0] / "untrained", tmp_path) == 0
+    state = plain_job()
+    assert load(state, folders[0] / "untrained", tmp_path) == 0
     torch.manual_seed(0)
     assert_same(tensors_of(state), tensors_of(plain_job()))
 
