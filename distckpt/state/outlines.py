@@ -9,7 +9,9 @@ from functools import cached_property
 from itertools import count
 from typing import Any, TypeVar
 
-from distckpt.state.models.flat import FlatModuleView, as_flat
+from torch import nn
+
+from distckpt.state.models.flat import view_of
 from distckpt.state.models.modules import ModuleView
 from distckpt.state.wrappers import unwrap, wrapped_attribute
 from distckpt.tensors.module_internals import ModuleContents, contents_of
@@ -55,14 +57,12 @@ class Outlines:
 
     def view(self, module: Any) -> ModuleView:
         """It gives the same answers as `view_of(module)`."""
-        if flat := as_flat(module):
-            return FlatModuleView(flat)
         root = unwrap(module, modules=False)
-        if not (contents := contents_of(root)):
-            return ModuleView(module)
+        if not isinstance(root, nn.Module) or not (contents := contents_of(root)):  # as for any flat model
+            return view_of(module)
         outline = self._previous.get(id(root))
         if not outline or outline.structure != _structure(contents):
-            outline = _outline_of(ModuleView(module), contents)
+            outline = _outline_of(view_of(module), contents)
         self._current[id(root)] = outline
         return _OutlinedView(outline, contents)
 

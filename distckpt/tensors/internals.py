@@ -24,15 +24,12 @@ SHARDED_TENSOR = "torch.distributed._shard.sharded_tensor.api.ShardedTensor"
 ACTIVATION_WRAPPER = "torch.distributed.algorithms._checkpoint.checkpoint_wrapper.ActivationWrapper"
 WRAPPERS = {
     DDP: "module",
+    FSDP1: "_fsdp_wrapped_module",
     "torch.nn.parallel.data_parallel.DataParallel": "module",
     "torch._dynamo.eval_frame.OptimizedModule": "_orig_mod",
     ACTIVATION_WRAPPER: "_checkpoint_wrapped_module",
     "accelerate.optimizer.AcceleratedOptimizer": "optimizer",
 }
-FSDP1_REFUSAL = (
-    "FullyShardedDataParallel (FSDP1) is not supported: its flat parameters do not say which part of a tensor "
-    "they hold. Use torch.distributed.fsdp.fully_shard (FSDP2)"
-)
 
 
 @CachedByClass
@@ -98,10 +95,6 @@ def updates_of(scaler: torch.amp.GradScaler) -> int:
     """Grows with each `update`. Unlike `get_scale`, it does not wait for the device."""
     scale = getattr(scaler, "_scale", None)
     return 0 if scale is None else version_of(scale)
-
-
-def is_fsdp1_parameter(parameter: torch.Tensor | None) -> bool:
-    return hasattr(parameter, "_is_flat_param") or hasattr(parameter, "_fsdp_flattened")
 
 
 def children_of(module: nn.Module) -> list[tuple[str, nn.Module]]:

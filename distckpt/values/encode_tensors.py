@@ -10,7 +10,7 @@ from distckpt.classes import name_of
 from distckpt.errors import UnsupportedValueError
 from distckpt.format.geometry import Region
 from distckpt.format.nodes import Node
-from distckpt.tensors import holdings, internals, subclasses
+from distckpt.tensors import fsdp1_internals, holdings, internals, subclasses
 from distckpt.tensors.holdings import GLOBAL_SHAPE
 from distckpt.tensors.sharding import DTYPE_NAMES, Sharding, grid_of, has_usual_size, is_dtensor
 from distckpt.tensors.uneven import Uneven
@@ -97,8 +97,8 @@ class TensorEncoder(ABC):
     def _special(self, tensor: torch.Tensor, path: str) -> Node:
         if torch.nn.parameter.is_lazy(tensor):
             return ["lazy"]
-        if internals.is_fsdp1_parameter(tensor):
-            raise UnsupportedValueError(f"{path}: {internals.FSDP1_REFUSAL}")
+        if fsdp1_internals.is_flattened(tensor):
+            raise UnsupportedValueError(f"{path}: {fsdp1_internals.WITHOUT_WRAPPER}")
         parameter = isinstance(tensor, torch.nn.Parameter)
         if holdings.lists_its_pieces(tensor):
             node = self._in_pieces(tensor, path)

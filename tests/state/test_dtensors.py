@@ -7,7 +7,7 @@ import torch
 import torch.distributed as dist
 from torch import nn
 from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
-from torch.distributed.fsdp import FullyShardedDataParallel, fully_shard
+from torch.distributed.fsdp import fully_shard
 from torch.distributed.tensor import DTensor, Partial, Replicate, Shard, distribute_tensor
 
 import distckpt
@@ -91,13 +91,6 @@ def refusals(rank, root):
     cases = [({"sum": DTensor.from_local(torch.ones(2), mesh, [Partial()])}, "sum: .*redistribute")]
     uneven = DTensor.from_local(torch.ones(1 + rank), mesh, [Shard(0)], shape=torch.Size([4]), stride=(1,))
     cases.append(({"ragged": uneven}, "ragged .*local shapes do not make up"))
-    for original_parameters in (False, True):
-        model = FullyShardedDataParallel(
-            nn.Linear(4, 4), device_id=torch.device("cpu"), use_orig_params=original_parameters
-        )
-        optimizer = torch.optim.SGD(model.parameters())
-        states = [{"model": model}, {"model": nn.Sequential(model)}, {"model": model.module}, {"optimizer": optimizer}]
-        cases += [(state, "FSDP1.*fully_shard") for state in states]
     for state, complaint in cases:
         with pytest.raises(distckpt.CheckpointError, match=complaint):
             save(root, state)

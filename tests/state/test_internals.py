@@ -7,7 +7,7 @@ import torch
 from torch import nn
 from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper, offload_wrapper
 from torch.distributed.device_mesh import init_device_mesh
-from torch.distributed.fsdp import FullyShardedDataParallel, fully_shard
+from torch.distributed.fsdp import fully_shard
 from torch.distributed.optim import ZeroRedundancyOptimizer
 from torch.distributed.tensor import Replicate, Shard, distribute_tensor
 from torch.distributed.tensor.placement_types import _StridedShard
@@ -19,7 +19,7 @@ from tests.support.ranks import run_ranks
 from tests.support.training import assert_same
 
 
-@pytest.mark.parametrize("name", [internals.FSDP1, internals.ZERO, *internals.WRAPPERS])
+@pytest.mark.parametrize("name", [internals.ZERO, *internals.WRAPPERS])
 def test_classes_are_where_they_were(name):
     module, _, cls = name.rpartition(".")
     assert internals.lineage(getattr(importlib.import_module(module), cls))[0] == name
@@ -107,11 +107,8 @@ def distributed_names(rank):
     dtensor = distribute_tensor(torch.arange(4.0), init_device_mesh("cpu", (2,)), [Shard(0)])
     assert internals.is_dtensor_type(type(dtensor)) and not internals.is_dtensor_type(torch.Tensor)
     assert internals.local_of(dtensor).data_ptr() == dtensor.to_local().data_ptr()
-    for original in (False, True):
-        flat = FullyShardedDataParallel(nn.Linear(2, 2), device_id=torch.device("cpu"), use_orig_params=original)
-        assert all(map(internals.is_fsdp1_parameter, flat.parameters()))
     sharded = fully_shard(nn.Linear(2, 2))
-    assert not any(map(internals.is_fsdp1_parameter, sharded.parameters())) and not internals.loads_its_own_way(sharded)
+    assert not internals.loads_its_own_way(sharded)
     ddp = DistributedDataParallel(layer := nn.Linear(2, 2))
     assert unwrap(ddp) is layer and not ddp.parameters_to_ignore
     partly_frozen = nn.Linear(2, 2)

@@ -10,15 +10,19 @@ from torch import nn
 from distckpt.libraries import refuse_unsupported
 from distckpt.state.flat import FlatModel as FlatModel
 from distckpt.state.flat import Slice as Slice
+from distckpt.state.models.fsdp1 import Fsdp1Model
 from distckpt.state.models.modules import ModuleView
-from distckpt.state.wrappers import Trainable
+from distckpt.state.wrappers import Trainable, unwrap
 from distckpt.tensors.identity import place_of
 
 
 def as_flat(model: object) -> FlatModel | None:
     """`model` is a module of the state, in any of its forms."""
     model = model.module if isinstance(model, Trainable) else model
-    return model if isinstance(model, FlatModel) else None
+    if isinstance(model, FlatModel):
+        return model
+    module = unwrap(model, modules=False)
+    return Fsdp1Model.of(module) if isinstance(module, nn.Module) else None
 
 
 def view_of(model: Any) -> ModuleView:

@@ -13,6 +13,7 @@ from distckpt.libraries.base import Library
 from distckpt.libraries.descriptions import Described, describe_models, with_descriptions
 from distckpt.state.wrappers import unwrap, wrapped_attribute
 from distckpt.tensors import internals
+from distckpt.tensors.holdings import lists_its_pieces
 
 
 class ModuleView:
@@ -41,8 +42,6 @@ class ModuleView:
         }
 
     def check_supported(self) -> None:
-        if internals.is_fsdp1_parameter(next(self.module.parameters(), None)):  # given without its wrapper
-            raise UnsupportedValueError(internals.FSDP1_REFUSAL)
         refuse_unsupported(self.modules.values(), next(self.module.parameters(), None))
 
     @cached_property
@@ -98,6 +97,8 @@ class ModuleView:
 
     def sizes_itself(self, name: str) -> bool:
         """Whether the module decides this value's shape on loading, as lazy layers and observers do."""
+        if lists_its_pieces(self.state.get(name)):
+            return False
         if name in self.scales:
             return any(library.varies_in_size(name) for library in self.libraries)
         if (
@@ -157,8 +158,6 @@ class ModuleView:
 
     def _walk(self, module: nn.Module, real: str, key: str, clean: str) -> None:
         lineage = internals.lineage(type(module))
-        if internals.FSDP1 in lineage:
-            raise UnsupportedValueError(internals.FSDP1_REFUSAL)
         if internals.DDP in lineage:
             self.ddp[clean] = module
         self.modules[clean], self._clean_of_real[real], self._clean_of_key[key] = module, clean, clean

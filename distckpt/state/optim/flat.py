@@ -1,6 +1,7 @@
 """An optimizer that steps a `FlatModel`'s buffers, seen as one that steps the model's parameters."""
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from math import prod
 from typing import Any
 
 import torch
@@ -45,11 +46,13 @@ class FlatOptimizerView(OptimizerView):
         return {name: parameter for name, parameter in holders.items() if name not in self.sliced}
 
     def gradient_pieces(self) -> dict[str, torch.Tensor]:
-        return {
-            name: each.piece_of(gradient)
-            for name, each in ({} if self.hides_gradients else self.sliced).items()
-            if (gradient := each.flat.grad) is not None and is_per_element(gradient, each.flat)
-        }
+        """One that a rank has whole is a plain tensor, since replicas may not have averaged theirs yet."""
+        found = {}
+        for name, each in ({} if self.hides_gradients else self.sliced).items():
+            if (gradient := each.flat.grad) is not None and is_per_element(gradient, each.flat):
+                is_whole = each.count == prod(each.shape)
+                found[name] = each.elements_in(gradient).view(each.shape) if is_whole else each.piece_of(gradient)
+        return found
 
     def split_state(self, path: str) -> tuple[dict[str, Any], dict[Any, Any]]:
         state, other = super().split_state(path)

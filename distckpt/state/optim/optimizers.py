@@ -8,7 +8,7 @@ from xxhash import xxh32_hexdigest
 
 from distckpt.errors import UnsupportedValueError
 from distckpt.format.nodes import Node
-from distckpt.tensors import internals
+from distckpt.tensors import fsdp1_internals, internals
 from distckpt.values.encode import Encoder
 
 # Which parameters a group holds is the program's choice, not a setting to restore.
@@ -73,9 +73,9 @@ class OptimizerView:
         self.extra: dict[str, Any] = {}  # what `state_dict` has beside "state" and "param_groups"
 
         listed = self._listed()
-        if listed and internals.is_fsdp1_parameter(listed[0][1]):
-            raise UnsupportedValueError(internals.FSDP1_REFUSAL)
         known = [name_of(parameter) for _, parameter in listed]
+        if any(fsdp1_internals.is_flattened(each) for (_, each), name in zip(listed, known, strict=True) if not name):
+            raise UnsupportedValueError(fsdp1_internals.WITHOUT_WRAPPER)
         keys = [name[1] if name else f"#{position}" for position, name in enumerate(known)]
         if len(set(keys)) < len(keys):  # several modules with a name in common
             keys = [f"{name[0]}/{name[1]}" if name else key for name, key in zip(known, keys, strict=True)]
