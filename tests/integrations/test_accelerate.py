@@ -194,7 +194,7 @@ def name_entries(rank):
     del accelerator._custom_objects
     with pytest.raises(ImportError, match="_custom_objects"):
         state_of(accelerator)
-    accelerator.state.distributed_type = DistributedType.DEEPSPEED
+    accelerator.state.distributed_type = DistributedType.MEGATRON_LM
     with pytest.raises(ValueError, match="shard with FSDP2"):
         state_of(accelerator)
 

@@ -320,8 +320,6 @@ def test_step_timeout_ends_a_step_that_hangs_but_not_an_evaluation(tmp_path):
 @pytest.mark.parametrize(
     ("changes", "alternative"),
     [
-        ({"deepspeed": "config.json"}, "FSDP2"),
-        ({"fsdp": True, "fsdp_plugin_args": {"fsdp_version": 1}}, "'version': 2"),
         ({"push_to_hub": True}, "hub_strategy='end'"),
         ({"enable_jit_checkpoint": True}, "SIGTERM"),
         ({"report_to": ["wandb"]}, "distckpt export"),
@@ -331,7 +329,7 @@ def test_what_cannot_work_is_refused_at_the_start(t, tmp_path, monkeypatch, chan
     monkeypatch.setenv("WANDB_LOG_MODEL", "checkpoint")
     monkeypatch.setattr(t.transformers.Trainer, "init_hf_repo", lambda *_: pytest.fail("it went on to the Hub"))
     args = t.transformers.TrainingArguments(tmp_path, use_cpu=True, report_to=[])
-    vars(args).update(changes)  # TrainingArguments would itself ask for DeepSpeed to be installed
+    vars(args).update(changes)
     with pytest.raises(ValueError, match=alternative):
         t.Trainer(t.gpt(), args)
 

@@ -18,13 +18,7 @@ _UPLOADERS = {
 
 
 def check_arguments(args: Any) -> None:
-    """Before the Trainer has started an engine or made a repository on the Hub."""
-    if args.deepspeed:
-        raise InvalidArgumentError(
-            "distckpt cannot save DeepSpeed's state: shard with FSDP2 (fsdp=True), or keep transformers.Trainer"
-        )
-    if args.fsdp and (args.fsdp_plugin_args or {}).get("fsdp_version") != 2:
-        raise InvalidArgumentError("distckpt cannot save FSDP1's flat parameters: use fsdp_config={'version': 2}")
+    """Before the Trainer has made a repository on the Hub."""
     if args.enable_jit_checkpoint:
         raise InvalidArgumentError(
             "enable_jit_checkpoint saves in mid-step. Leave it out: distckpt saves and stops on SIGTERM, after the step"

@@ -129,7 +129,7 @@ def _base_model(model: Any) -> dict[str, Any]:
     name, first = next(filter(None, names), None), next(model.parameters(), None)
     if name is None or first is None:
         return {}
-    local = first.to_local() if isinstance(first, DTensor) else first
+    local = first.to_local() if isinstance(first, DTensor) else getattr(first, "ds_tensor", first)  # ZeRO-3's part
     weights = [] if local.is_meta else local.detach().flatten()[:8].to(torch.bfloat16).tolist()
     return {"name": Path(name).name, "weights": weights}
 

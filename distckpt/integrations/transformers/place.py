@@ -6,6 +6,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
+from accelerate.utils.deepspeed import DeepSpeedSchedulerWrapper
 from torch.optim.lr_scheduler import LambdaLR, LRScheduler, ReduceLROnPlateau
 
 from distckpt.extend import LoaderPosition
@@ -54,13 +55,20 @@ def go_to_saved_place(
             position.end_pass()
 
 
+def scheduler_of(trainer: Any) -> Any:
+    """One that DeepSpeed steps is in a wrapper that does nothing."""
+    scheduler = trainer.lr_scheduler
+    return scheduler.scheduler if isinstance(scheduler, DeepSpeedSchedulerWrapper) else scheduler
+
+
 def continue_schedule(trainer: Any, *, is_loaded: bool) -> None:
     """The learning rate itself is part of the optimizer, which `save_only_model` has left out."""
     warn_on_rank_zero("With save_only_model, the optimizer's moments start afresh")
-    if not is_loaded:
-        _move_schedule(trainer.lr_scheduler, trainer.state.global_step)
-    elif hasattr(trainer.lr_scheduler, "get_last_lr"):
-        for group, rate in zip(trainer.optimizer.param_groups, trainer.lr_scheduler.get_last_lr(), strict=False):
+    scheduler = scheduler_of(trainer)
+    if not is_loaded or _is_deepspeeds(scheduler):
+        _move_schedule(scheduler, trainer.state.global_step)
+    elif hasattr(scheduler, "get_last_lr"):
+        for group, rate in zip(trainer.optimizer.param_groups, scheduler.get_last_lr(), strict=False):
             group["lr"] = rate
 
 
@@ -75,7 +83,7 @@ def _set_global_step(trainer: Any, step: int, saved_max_steps: int, progress: Tr
         state.global_step = step
         if state.best_global_step:
             state.best_global_step = state.best_global_step * step // saved_step
-        _move_schedule(trainer.lr_scheduler, step)
+        _move_schedule(scheduler_of(trainer), step)
 
 
 def _recount(saved: TrainerProgress, global_step: int, now: TrainerProgress) -> DataPlace:
@@ -112,8 +120,14 @@ def _follows_recount(saved_step: int, recounted_step: int, saved_max_steps: int,
     return abs(math.log(scaled * saved_step / recounted_step)) < abs(math.log(scaled))
 
 
-def _move_schedule(scheduler: object, step: int) -> None:
-    """Put a schedule at `step`. The Trainer's own go there directly, and others can only be stepped forward."""
+def _is_deepspeeds(scheduler: object) -> bool:
+    return hasattr(scheduler, "last_batch_iteration")
+
+
+def _move_schedule(scheduler: Any, step: int) -> None:
+    """Put a schedule at `step`. The Trainer's and DeepSpeed's go there directly. Others can only be stepped forward."""
+    if _is_deepspeeds(scheduler) and step:
+        scheduler.step(step - 1)  # it counts from -1
     if not isinstance(scheduler, LRScheduler) or isinstance(scheduler, ReduceLROnPlateau):
         return
     if isinstance(scheduler, LambdaLR):

@@ -21,12 +21,13 @@ from distckpt import (
     load_weights,
 )
 from distckpt.extend import global_generators
+from distckpt.integrations.accelerate import entries_of_model
 from distckpt.integrations.loader_position import PreparedPosition
 from distckpt.integrations.transformers.arguments import manager_options, ranking_metric
 from distckpt.integrations.transformers.experiment import Experiment
 from distckpt.integrations.transformers.gradients import LooseGradients
 from distckpt.integrations.transformers.loading import Loader, Start, own_step, step_folder
-from distckpt.integrations.transformers.place import continue_schedule, go_to_saved_place
+from distckpt.integrations.transformers.place import continue_schedule, go_to_saved_place, scheduler_of
 from distckpt.integrations.transformers.progress import (
     ENTRY,
     TrainerEntry,
@@ -84,7 +85,8 @@ class TrainingRun:
         if self._position:
             self._position.is_placed_by_loop = True
         layout_entries = {"running_loss": running_loss, **self._subclass.layout_entries()}
-        if (gradients := LooseGradients(trainer)).parameters:
+        # DeepSpeed's optimizer holds flat copies of the model's parameters, and clears their gradients itself.
+        if not trainer.is_deepspeed_enabled and (gradients := LooseGradients(trainer)).parameters:
             layout_entries["loose_gradients"] = gradients
         own, users = self._trainer_entries(has_adapters) | layout_entries, trainer.checkpoint_entries()
         if taken := [name for name in users if name in own or name == ENTRY]:
@@ -105,14 +107,20 @@ class TrainingRun:
 
     def _trainer_entries(self, has_adapters: bool) -> dict[str, object]:
         trainer = self._trainer
-        model = trainer.model_wrapped
-        entries: dict[str, object] = {"model": Trainable(model) if has_adapters else model}
-        if not trainer.args.save_only_model:
-            entries |= {"optimizer": trainer.optimizer, "scheduler": trainer.lr_scheduler}
-            entries["scaler"] = trainer.accelerator.scaler
-        elif not isinstance(trainer.lr_scheduler, LambdaLR):  # which follows from the step
-            entries["scheduler"] = trainer.lr_scheduler
-        entries["dataloader"] = self._position
+        entries = {
+            "model": None,
+            "optimizer": trainer.optimizer,
+            "scheduler": scheduler_of(trainer),
+            "scaler": trainer.accelerator.scaler,
+            "dataloader": self._position,
+        }
+        entries |= entries_of_model(trainer.model_wrapped)
+        if has_adapters:
+            entries["model"] = Trainable(entries["model"])
+        if trainer.args.save_only_model:
+            del entries["optimizer"], entries["scaler"]
+            if isinstance(entries["scheduler"], LambdaLR):  # which follows from the step
+                del entries["scheduler"]
         return {name: obj for name, obj in entries.items() if obj is not None}
 
     def _describe(self, loader: Any, steps_per_epoch: int) -> None:
@@ -300,7 +308,7 @@ class TrainingRun:
             self._saved_step = self._trainer.state.global_step
 
     def load_best_model(self) -> None:
-        best, model = self._trainer.state.best_model_checkpoint, self._trainer.model_wrapped
+        best, model = self._trainer.state.best_model_checkpoint, entries_of_model(self._trainer.model_wrapped)["model"]
         step = own_step(best)
         sources = [best]
         if step is not None:  # a rank need not have the step folder on its own disk

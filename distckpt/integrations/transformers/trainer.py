@@ -183,7 +183,8 @@ class DistckptMixin(_Base):  # type: ignore[misc]
         # A subclass that skips batches in its own way, or has a loader of its own kind, goes on doing so.
         follows = isinstance(loader, DataLoader) and not self._overridden("get_resumed_dataloader")
         # A PeftModel, or a transformers model after its own `add_adapter`.
-        has_adapters = hasattr(type(self.model), "get_base_model") or getattr(self.model, ADAPTER_FLAG, False)
+        model = self.accelerator.unwrap_model(self.model, keep_torch_compile=False)
+        has_adapters = hasattr(type(model), "get_base_model") or getattr(model, ADAPTER_FLAG, False)
         run.start(self._distckpt_asked, loader, follows, num_update_steps_per_epoch, self._distckpt_loss, has_adapters)
         if run.is_resuming:
             self._load_callback_state()

@@ -8,6 +8,7 @@ from typing import Any
 
 from accelerate.utils import send_to_device
 
+from distckpt.integrations.accelerate import entries_of_model
 from distckpt.integrations.transformers.ranks import from_rank_zero
 from distckpt.integrations.transformers.subclasses.base import Attributes, Subclass
 
@@ -33,7 +34,7 @@ class TrlSubclass(Subclass):
         names = COUNTERS if is_adaptive else COUNTERS[:1]
         entries: dict[str, object] = {"trl": Attributes(trainer, names, trainer.args.device)}
         if getattr(trainer.args, "sync_ref_model", False) and trainer.ref_model is not None:
-            entries["ref_model"] = trainer.ref_model
+            entries["ref_model"] = entries_of_model(trainer.ref_model)["model"]
         return entries
 
     def layout_entries(self) -> dict[str, object]:
