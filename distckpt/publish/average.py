@@ -18,6 +18,8 @@ from distckpt.run.select import check_step, choose
 from distckpt.tensors.lazy import ComputedTensor, LazyTensor
 from distckpt.wording import abridged
 
+_CHUNK = 1 << 20  # elements that are widened at a time
+
 
 def commits_to_average(run: Run, step: Step, count: int) -> list[Commit]:
     """The checkpoint that `step` chooses and those that led to it, oldest first."""
@@ -84,7 +86,8 @@ def _mean(tensors: Sequence[LazyTensor], wide: torch.dtype, result: torch.dtype)
     scale = 2.0 ** -len(tensors).bit_length()  # a power of two, which rounds nothing
     total = torch.zeros(tensors[0].shape, dtype=wide)
     for tensor in tensors:
-        total.add_(tensor.read(), alpha=scale)
+        for sums, values in zip(total.view(-1).split(_CHUNK), tensor.read().reshape(-1).split(_CHUNK), strict=True):
+            sums.add_(values, alpha=scale)
     return total.div_(len(tensors) * scale).to(result)
 
 

@@ -80,6 +80,7 @@ def train_on_own_disk(rank, folders):
     train(folders[rank], [1, 2], copies=1)
 
 
+@pytest.mark.slow
 def test_from_several_nodes_and_from_a_bucket(tmp_path, s3_url):
     nodes = [tmp_path / "0", tmp_path / "1"]
     run_ranks(2, train_on_own_disk, nodes)

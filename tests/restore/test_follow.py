@@ -45,7 +45,7 @@ def test_it_waits_for_the_run_and_for_each_commit(tmp_path):
     assert not (run / holds.FOLDER).exists()
 
 
-@pytest.mark.parametrize("home", ["disk", "mirror", "bucket"])
+@pytest.mark.parametrize("home", ["disk", "mirror", pytest.param("bucket", marks=pytest.mark.slow)])
 def test_the_best_is_kept_however_far_the_follower_is_behind(tmp_path, request, home):
     run = request.getfixturevalue("s3_url") if home == "bucket" else tmp_path / "run"
     followed = tmp_path / "mirror" if home == "mirror" else run
