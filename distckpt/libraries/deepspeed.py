@@ -27,6 +27,11 @@ def is_adam(optimizer: object) -> bool:
     return cls.__name__ in ADAMS and cls.__module__.startswith("deepspeed.")
 
 
+def loads_without_casting(cls: type[torch.optim.Optimizer]) -> bool:
+    """Its optimizers for offload override `load_state_dict` only to keep their moments in float32."""
+    return getattr(cls.load_state_dict, "__module__", None) == "deepspeed.ops.cpu_optimizer"
+
+
 def reapply_schedule(scheduler: Any) -> None:
     """After a load. Its own schedulers save only their position, so the rate there follows from the script's config."""
     if type(scheduler).__module__ == "deepspeed.runtime.lr_schedules" and scheduler.last_batch_iteration >= 0:

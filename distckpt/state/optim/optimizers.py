@@ -8,6 +8,7 @@ from xxhash import xxh32_hexdigest
 
 from distckpt.errors import UnsupportedValueError
 from distckpt.format.nodes import Node
+from distckpt.libraries import deepspeed
 from distckpt.tensors import fsdp1_internals, internals
 from distckpt.values.encode import Encoder
 
@@ -21,7 +22,8 @@ def is_plain_optimizer(obj: object) -> bool:
     if not isinstance(obj, torch.optim.Optimizer):
         return False
     kind, base = type(obj), torch.optim.Optimizer
-    inherits = kind.state_dict is base.state_dict and kind.load_state_dict is base.load_state_dict
+    loads_plainly = kind.load_state_dict is base.load_state_dict or deepspeed.loads_without_casting(kind)
+    inherits = kind.state_dict is base.state_dict and loads_plainly
     return internals.ZERO in internals.lineage(kind) or (inherits and not internals.has_state_dict_hooks(obj))
 
 

@@ -7,6 +7,7 @@ from functools import partial
 import pytest
 import torch
 import torch.distributed as dist
+from deepspeed.ops.adam import DeepSpeedCPUAdam
 
 from distckpt import CheckpointManager
 from distckpt.integrations.deepspeed import state_of
@@ -37,6 +38,7 @@ JOBS = {
     "stage 3 under zero.Init": ("z3-bf16-init-gas2", {}, {}),
     "stage 3 in fp16": ("z3-fp16", FP16, {}),
     "stage 3 offloaded": ("z3-bf16-offload", {}, {"overlap": True}),
+    "stage 3 with its own Adam": ("z3-bf16-offload", {"optimizer": DeepSpeedCPUAdam}, {"overlap": True}),
     "stage 3 with NAdam": ("z3-bf16", {"optimizer": torch.optim.NAdam}, {}),
 }
 
