@@ -10,6 +10,7 @@ from deepspeed.runtime import engine
 from deepspeed.runtime.fp16 import loss_scaler
 from deepspeed.runtime.zero import config, stage3, stage_1_and_2
 from deepspeed.utils import mixed_precision_linkage
+from packaging.version import Version
 
 from distckpt.integrations.deepspeed import internals
 from tests.frameworks.deepspeed.support import join
@@ -33,8 +34,10 @@ QUIET_NAMES = {
 
 
 def test_the_installed_version_is_in_the_stated_range():
-    newest = re.search(r"to (\d+\.\d+)\.", internals.__doc__)[1]
-    assert deepspeed.__version__.startswith(f"{newest}.")
+    oldest, newest = map(Version, re.search(r"versions (\S+) to (\S+)\.", internals.__doc__).groups())
+    installed = Version(deepspeed.__version__)
+    assert oldest <= installed
+    assert installed.release[:2] <= newest.release
 
 
 @pytest.mark.parametrize("module", QUIET_NAMES, ids=lambda module: module.__name__)

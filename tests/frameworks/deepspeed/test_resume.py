@@ -15,7 +15,7 @@ from tests.frameworks.deepspeed.support import build, step, working_weights
 from tests.support.ranks import run_ranks, try_ranks
 
 WARMUP = {"type": "WarmupLR", "params": {"warmup_max_lr": 0.01, "warmup_num_steps": 9}}
-FP16 = {"fp16": {"enabled": True, "initial_scale_power": 18, "loss_scale_window": 2, "hysteresis": 1}}
+FP16 = {"fp16": {"enabled": True, "initial_scale_power": 16, "loss_scale_window": 2, "hysteresis": 1}}
 AUTOCAST = {"enabled": True, "dtype": "float16"}
 STEPS, SAVED = 12, 6
 # Each is a name for `build`, with more of its arguments and those of the manager.
@@ -97,7 +97,9 @@ def test_a_killed_job_goes_on_bit_for_bit(outcomes, job):
         assert found[job] == expected[job] | {"losses": expected[job]["losses"][SAVED:]}
 
 
-def test_the_jobs_in_fp16_have_overflowed(outcomes):
-    """Or they would say little about the loss scale."""
-    expected = outcomes[0][1]
-    assert all(0 < expected[job]["counters"][2] < STEPS - SAVED for job, (name, _, _) in JOBS.items() if "fp16" in name)
+@pytest.mark.parametrize("job", [job for job, (name, _, _) in JOBS.items() if "fp16" in name])
+def test_the_loss_scale_has_moved(outcomes, job):
+    """Or those jobs would say little about it. Without ZeRO, DeepSpeed's backward pass applies no scale to overflow."""
+    expected = outcomes[0][1][job]
+    assert expected["scale"] != 2**16
+    assert "no ZeRO" in job or 0 < expected["counters"][2] < SAVED

@@ -11,6 +11,7 @@ from torch import nn
 import distckpt
 from distckpt import CheckpointManager, Keep, UnsupportedValueError
 from distckpt.integrations.deepspeed import state_of
+from distckpt.state.capture import capture
 from tests.frameworks.deepspeed.support import build, config_of, join, step, whole_state, working_weights
 from tests.support.ranks import run_ranks
 
@@ -136,6 +137,10 @@ def an_overlapped_save_holds_its_own_step(name, folder):
             expected[number] = whole_state(engine)
             manager.save(number)
         step(engine)
+        captured = capture(state_of(engine), 2)
+        leaves = zip(captured.leaves, captured.stepped, strict=True)
+        copied_at_once = [leaf.name for leaf, is_stepped in leaves if leaf.local.numel() > 1 and not is_stepped]
+        assert all(name.startswith(("model/frozen", "rng")) for name in copied_at_once), copied_at_once
         for number in (3, 2, 1):
             manager.resume(number)
             assert_equal(whole_state(engine), expected[number])
