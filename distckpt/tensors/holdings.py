@@ -15,6 +15,8 @@ _PLAIN = (torch.Tensor, torch.nn.Parameter)
 # With these, `torch_checkpointing` lets an ordinary tensor say which boxes of a whole are packed into it.
 GLOBAL_SHAPE = "global_shape"
 _OTHER_ATTRIBUTES = ("global_offsets", "local_offsets", "local_sizes")
+# DCP's protocol. torchrec's tables have this method, and Megatron-FSDP sets it on the local tensor of a DTensor.
+CHUNK_LIST = "__create_chunk_list__"
 
 
 def is_sharded(value: object) -> bool:
@@ -27,7 +29,7 @@ def lists_its_pieces(value: object) -> bool:
     if type(value) in _PLAIN:
         return _has_attributes(value)
     if is_dtensor(value):
-        return _has_chunk_list(internals.local_of(value))
+        return hasattr(internals.local_of(value), CHUNK_LIST)
     if not isinstance(value, torch.Tensor):
         return False
     return isinstance(value, Piece) or _is_sharded_tensor(value) or _has_chunk_list(value) or _has_attributes(value)
@@ -76,8 +78,7 @@ def _has_attributes(value: object) -> bool:
 
 
 def _has_chunk_list(value: object) -> bool:
-    """DCP's protocol, which torchrec's tables follow."""
-    return hasattr(type(value), "__create_chunk_list__") and hasattr(type(value), "__get_tensor_shard__")
+    return hasattr(type(value), CHUNK_LIST) and hasattr(type(value), "__get_tensor_shard__")
 
 
 def _is_sharded_tensor(value: object) -> bool:
@@ -88,7 +89,7 @@ def _parts_of(tensor: Any) -> list[tuple[torch.Tensor, Shape]]:
     """Each with its offsets in the whole."""
     if is_dtensor(tensor):
         local = internals.local_of(tensor)
-        if _has_chunk_list(local):
+        if hasattr(local, CHUNK_LIST):
             sharding.refuse_partial(tensor.placements)
             return _chunks_of(local)
         return _placed_parts(tensor, local)
@@ -108,8 +109,9 @@ def _parts_of(tensor: Any) -> list[tuple[torch.Tensor, Shape]]:
 def _chunks_of(tensor: Any) -> list[tuple[torch.Tensor, Shape]]:
     from torch.distributed.checkpoint.metadata import MetadataIndex
 
+    shard_at = getattr(tensor, "__get_tensor_shard__", lambda _: tensor)
     return [
-        (tensor.__get_tensor_shard__(MetadataIndex("", chunk.offsets, index)), chunk.offsets)
+        (shard_at(MetadataIndex("", chunk.offsets, index)), chunk.offsets)
         for index, chunk in enumerate(tensor.__create_chunk_list__())
         if all(chunk.sizes)
     ]

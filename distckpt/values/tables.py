@@ -15,7 +15,7 @@ import torch
 
 from distckpt.format.nodes import Node
 from distckpt.tensors import internals
-from distckpt.tensors.holdings import GLOBAL_SHAPE
+from distckpt.tensors.holdings import CHUNK_LIST, GLOBAL_SHAPE
 from distckpt.values.encode import CODECS, Encoder, Leaf
 from distckpt.values.encode_tensors import empty_place
 
@@ -133,6 +133,8 @@ def _describe(tensors: list[torch.Tensor], locals_: list[torch.Tensor]) -> Colum
         places = [address or empty_place(local) for address, local in zip(places, locals_, strict=True)]
     is_sharded = list(map(is_not, tensors, locals_))
     sharded = list(compress(tensors, is_sharded))
+    if any(map(hasattr, compress(locals_, is_sharded), repeat(CHUNK_LIST))):
+        return None
     return [
         *(places, kinds, is_sharded),
         *(list(map(read, locals_)) for read in _PROPERTIES),

@@ -8,6 +8,7 @@ import torch
 from torch import nn
 from torch.distributed._shard.sharded_tensor import Shard as LocalShard
 from torch.distributed._shard.sharded_tensor import ShardedTensor
+from torch.distributed.checkpoint.metadata import ChunkStorageMetadata
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.tensor import DTensor, Replicate, Shard
 from torch.distributed.tensor._shards_wrapper import LocalShardsWrapper
@@ -57,6 +58,11 @@ def of_each_kind(whole, rank, meshes):
     kinds["ShardedTensor"] = ShardedTensor._init_from_local_shards(shards, WHOLE.shape), held
     wrapper = LocalShardsWrapper(held := columns(), offsets)
     kinds["chunk list"] = DTensor(wrapper, on_mesh(rows, line, [Shard(1)])._spec, requires_grad=False), held
+
+    hooked = on_mesh(local := whole.split([3, 3, 3, 0])[3 - rank].clone(), line, [Shard(0)])  # in reverse order
+    chunks = [ChunkStorageMetadata(torch.Size([9 - 3 * rank, 0]), local.shape)]
+    hooked._local_tensor.__create_chunk_list__ = lambda: chunks
+    kinds["chunk list of an instance"] = hooked, [local]
 
     packed = torch.cat([torch.full((9, 1), -1.0), *columns()], dim=1)
     packed.global_shape, packed.global_offsets = tuple(WHOLE.shape), tuple(offsets)
@@ -112,7 +118,7 @@ def test_tensors_that_describe_their_parts_are_recognised(tmp_path):
     run_ranks(4, self_described, tmp_path)
     for holder in "dict", "as_module", "as_stateful":
         found = read(tmp_path / holder, "model")
-        assert_same(list(found.values()), [WHOLE] * 8)
+        assert_same(list(found.values()), [WHOLE] * 9)
 
 
 def test_the_attributes_are_those_that_torch_checkpointing_asks_for():
