@@ -7,9 +7,11 @@ from torch import nn
 
 from distckpt.classes import CachedByClass
 from distckpt.errors import UnsupportedValueError
+from distckpt.state import fabric_internals
 from distckpt.state.flat import FlatModel
 from distckpt.tensors.internals import WRAPPERS, lineage
 
+_KNOWN = WRAPPERS | fabric_internals.MODULES | fabric_internals.OPTIMIZERS
 _registered: dict[type, str] = {}
 
 
@@ -76,13 +78,18 @@ def wrapped_attribute(obj: object) -> str | None:
 @CachedByClass  # each save asks for every submodule
 def _wrapped_attribute_of(cls: type) -> str | None:
     for base, name in zip(cls.__mro__, lineage(cls), strict=True):
-        if attribute := _registered.get(base) or WRAPPERS.get(name):
+        if attribute := _registered.get(base) or _KNOWN.get(name):
             return attribute
     return None
 
 
 def unwrap(obj: Any, *, modules: bool = True) -> Any:
     """What is inside any wrappers. With `modules=False`, stops at the first module: it may hold state of its own."""
-    while (attribute := wrapped_attribute(obj)) and (modules or not isinstance(obj, nn.Module)):
+    while (attribute := wrapped_attribute(obj)) and (modules or not _may_hold_state(obj)):
         obj = getattr(obj, attribute)
     return obj
+
+
+def _may_hold_state(wrapper: object) -> bool:
+    """Fabric's wrapper is a module, but its `state_dict` is that of the model, without any wrapper's name."""
+    return isinstance(wrapper, nn.Module) and fabric_internals.MODULES.keys().isdisjoint(lineage(type(wrapper)))

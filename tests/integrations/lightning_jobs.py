@@ -24,7 +24,7 @@ from torch.utils.data import DataLoader, Dataset, IterableDataset
 
 from distckpt import ResumableLoader
 from distckpt.integrations.lightning import DistckptCheckpoint
-from tests.support.training import seed_everything
+from tests.support.training import assert_same, seed_everything
 
 ROWS = torch.linspace(-1, 1, 20 * 4).reshape(20, 4).sin()
 SCORES = [3.0, 1.0, 2.0, 4.0, 5.0, 6.0, 7.0, 8.0]  # of each validation in turn
@@ -267,17 +267,22 @@ class Job:
     def build(self):
         return (self.module or (Sharded if self.strategy == "fsdp2" else Learner))()
 
+    def tensors(self, trainer):
+        """This rank's part of each."""
+        module = trainer.lightning_module
+        states = (each.state.get(p, {}) for each in trainer.optimizers for g in each.param_groups for p in g["params"])
+        return {
+            "weights": {name: local(each) for name, each in [*module.named_parameters(), *module.named_buffers()]},
+            "moments": [local(value) for state in states for value in state.values()],
+        }
+
     def fit(self, *callbacks, seed=0, ckpt_path=None):
         """What the run ends with. Only a run that starts afresh depends on `seed`."""
         seed_everything(seed)
         module, data, trainer = self.build(), Rows(self.loader), self.trainer(*callbacks)
         seed_everything(seed + 100 + trainer.global_rank)
         trainer.fit(module, datamodule=data, ckpt_path=ckpt_path)
-        ending = {
-            "weights": {name: local(each) for name, each in [*module.named_parameters(), *module.named_buffers()]},
-            "moments": [
-                local(value) for each in trainer.optimizers for state in each.state.values() for value in state.values()
-            ],
+        ending = self.tensors(trainer) | {
             "rates": [group["lr"] for each in trainer.optimizers for group in each.param_groups],
             "plateaus": [getattr(each.scheduler, "best", None) for each in trainer.lr_scheduler_configs],
             "precision": trainer.precision_plugin.state_dict(),
@@ -344,3 +349,27 @@ class Attempts:
         file.write(pickle.dumps(result))
         file.flush()
         os._exit(status)
+
+
+# An epoch has five batches and three steps, and a validation after its second and its fourth batch.
+OPTIONS = {"accumulate_grad_batches": 2, "val_check_interval": 2}
+KILLS = [
+    ("on_train_batch_start", 4),  # inside an accumulation
+    ("on_train_epoch_end", 5),
+    ("on_validation_batch_end", 7),
+    ("on_validation_end", 9),
+    ("on_train_batch_start", 11),  # as an epoch begins
+    ("on_train_batch_end", 13),
+]
+
+
+def killed_again_and_again(attempts, job, run, kills=KILLS, **options):
+    """Every attempt has another seed. The last must end as the job does that nothing disturbs."""
+    whole = attempts.succeed(job.fit)
+    for seed, (hook, batches) in enumerate(kills):
+        attempts.run(job.fit_in, run, At(hook, batches, kill), seed=seed, **options)
+        assert attempts.status == -signal.SIGKILL if attempts.rank else attempts.status, attempts.error
+    resumed = attempts.succeed(job.fit_in, run, seed=99, **options)
+    assert 0 < len(resumed.trained) <= 5
+    assert resumed.trained == whole.trained[-len(resumed.trained) :]
+    assert_same(resumed.state, whole.state)

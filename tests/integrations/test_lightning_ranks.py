@@ -12,36 +12,14 @@ from torch.utils.data import DataLoader
 
 import distckpt
 from distckpt.integrations.lightning import DistckptCheckpoint, load_from_checkpoint
-from tests.integrations.lightning_jobs import ROWS, At, Attempts, Job, Learner, Sharded, kill
+from tests.integrations.lightning_jobs import OPTIONS, ROWS, At, Attempts, Job, Learner, Sharded, killed_again_and_again
 from tests.snapshots.jobs import Launcher, join_launcher
 from tests.support.ranks import run_ranks
 from tests.support.training import assert_same
 
 pytestmark = pytest.mark.slow
 
-# An epoch has five batches and three steps, and a validation after its second and its fourth batch.
-OPTIONS = {"accumulate_grad_batches": 2, "val_check_interval": 2}
-KILLS = [
-    ("on_train_batch_start", 4),  # inside an accumulation
-    ("on_train_epoch_end", 5),
-    ("on_validation_batch_end", 7),
-    ("on_validation_end", 9),
-    ("on_train_batch_start", 11),  # as an epoch begins
-    ("on_train_batch_end", 13),
-]
-
-
-def killed_again_and_again(attempts, job, run, kills=KILLS, **options):
-    """Every attempt has another seed. Returns the ending of the undisturbed job, and of the one that was killed."""
-    whole = attempts.succeed(job.fit)
-    for seed, (hook, batches) in enumerate(kills):
-        attempts.run(job.fit_in, run, At(hook, batches, kill), seed=seed, **options)
-        assert attempts.status == -signal.SIGKILL if attempts.rank else attempts.status, attempts.error
-    resumed = attempts.succeed(job.fit_in, run, seed=99, **options)
-    assert 0 < len(resumed.trained) <= 5
-    assert resumed.trained == whole.trained[-len(resumed.trained) :]
-    assert_same(resumed.state, whole.state)
-    return whole
+STRATEGIES = ["ddp", "fsdp2"]
 
 
 def with_snapshots(rank, folder, launcher, strategies):
@@ -77,9 +55,6 @@ def test_a_job_that_is_killed_anywhere_ends_as_its_undisturbed_run(tmp_path):
     finally:
         launcher.lose_memory()
         launcher.end()
-
-
-STRATEGIES = ["ddp", "fsdp2"]
 
 
 def preempted_on_one_rank(attempts, folder):

@@ -3,6 +3,7 @@
 import torch
 
 from distckpt.format.nodes import Node, OptimizerFields, ParameterNode
+from distckpt.state import fabric_internals
 from distckpt.state.adapters.bind_flat import bind_flat_gradients, bind_flat_state
 from distckpt.state.binding import Binding
 from distckpt.state.optim import adams, gradients, implied
@@ -107,10 +108,12 @@ def _saved_keys(view: OptimizerView, params: dict[str, ParameterNode]) -> dict[s
     nameless = any(all(key.startswith("#") for key in side) for side in (view.parameters, params))
     if nameless and len(params) == len(view.parameters):
         return dict(zip(view.parameters, sorted(params, key=lambda key: params[key].position), strict=True))
-    return {
-        name: f"#{position}" if name not in params and f"#{position}" in params else name
-        for position, name in enumerate(view.parameters)
-    }
+    keys = {}
+    for position, name in enumerate(view.parameters):
+        # Checkpoints of releases that did not see through Fabric's wrapper have its name in the keys.
+        possible = (name, f"#{position}", f"{fabric_internals.INNER_MODULE}.{name}")
+        keys[name] = next((key for key in possible if key in params), name)
+    return keys
 
 
 def _note_unclaimed(
