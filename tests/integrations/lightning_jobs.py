@@ -89,6 +89,7 @@ LOADERS = {
     "iterable": Batches,
     "stateful": lambda: stateful_loader(ROWS),
     "stateful stream": lambda: stateful_loader(Counting()),
+    "two streams": lambda: [DataLoader(Stream(), 4), DataLoader(Stream(), 8, collate_fn=lambda rows: rows[0])],
     "two": lambda: [DataLoader(Noisy(), 4, shuffle=True), DataLoader(ROWS[:8], 4, shuffle=True)],
 }
 
@@ -222,6 +223,13 @@ def strategy_options(name):
         "devices": world,
         "plugins": [Launched()],
     }
+
+
+class Stopping(pl.Callback):
+    """Ends `fit` after the eighth batch, as a time limit would."""
+
+    def on_train_batch_end(self, trainer, *_):
+        trainer.should_stop = trainer.fit_loop.total_batch_idx == 7
 
 
 class Crashed(Exception):
@@ -364,12 +372,15 @@ KILLS = [
 
 
 def killed_again_and_again(attempts, job, run, kills=KILLS, **options):
-    """Every attempt has another seed. The last must end as the job does that nothing disturbs."""
+    """The last attempt must end as the job does that nothing disturbs.
+
+    A kill may cost the save in flight, so the second attempt may start afresh. All later ones have other seeds.
+    """
     whole = attempts.succeed(job.fit)
-    for seed, (hook, batches) in enumerate(kills):
-        attempts.run(job.fit_in, run, At(hook, batches, kill), seed=seed, **options)
+    for number, (hook, batches) in enumerate(kills):
+        attempts.run(job.fit_in, run, At(hook, batches, kill), seed=max(0, number - 1), **options)
         assert attempts.status == -signal.SIGKILL if attempts.rank else attempts.status, attempts.error
     resumed = attempts.succeed(job.fit_in, run, seed=99, **options)
-    assert 0 < len(resumed.trained) <= 5
-    assert resumed.trained == whole.trained[-len(resumed.trained) :]
+    assert 0 < len(resumed.trained) <= 5, resumed.trained
+    assert resumed.trained == whole.trained[-len(resumed.trained) :], (resumed.trained, whole.trained)
     assert_same(resumed.state, whole.state)

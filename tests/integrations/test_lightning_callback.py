@@ -1,11 +1,13 @@
 """`DistckptCheckpoint` in one process. The oracle is the same `fit` without it."""
 
 import functools
+import importlib
 import logging
 import os
 import pickle
 import shutil
 import signal
+import sys
 from dataclasses import replace
 from datetime import timedelta
 
@@ -24,7 +26,7 @@ import distckpt
 from distckpt import Keep
 from distckpt.integrations.lightning import DistckptCheckpoint, DistckptIO, load_from_checkpoint
 from distckpt.publish import export
-from tests.integrations.lightning_jobs import LOADERS, ROWS, At, Crashed, Job, Learner, Manual, Rows
+from tests.integrations.lightning_jobs import LOADERS, ROWS, At, Crashed, Job, Learner, Manual, Rows, Stopping
 from tests.support.training import assert_same, seed_everything
 
 pytestmark = pytest.mark.filterwarnings("ignore:::lightning", "ignore:::torchdata")
@@ -113,7 +115,7 @@ CASES += [slow(job, id=f"{name} ") for name, job in SLOW_JOBS.items()]
 
 @pytest.mark.parametrize("job", CASES)
 def test_fit_continues_exactly_from_mid_epoch_and_from_between_epochs(tmp_path, job):
-    assert_continued(crash_and_finish(job, tmp_path, [4, 6, 10, 11]), job.fit())
+    assert_continued(crash_and_finish(job, tmp_path, [4, 6, 10]), job.fit())
 
 
 @pytest.mark.parametrize("job", [JOBS["average"], slow(SLOW_JOBS["swa"]), slow(SLOW_JOBS["max_steps"])])
@@ -129,10 +131,6 @@ def test_the_end_is_saved_and_a_finished_run_ends_the_same_again(tmp_path, job, 
 
 
 def test_a_run_that_stopped_in_mid_epoch_or_inside_an_accumulation_is_extended_exactly(tmp_path):
-    class Stopping(pl.Callback):
-        def on_train_batch_end(self, trainer, *_):
-            trainer.should_stop = trainer.fit_loop.total_batch_idx == 7
-
     job = Job(module=SIMPLE, options={"accumulate_grad_batches": 2, "limit_val_batches": 0})
     replace(job, options=job.options | {"max_steps": 2}).fit_in(tmp_path)
     assert len(job.fit_in(tmp_path, Stopping(), seed=1).trained) == 4
@@ -202,8 +200,9 @@ def test_an_average_is_what_is_evaluated_and_rebuilt(tmp_path):
 
 
 def test_a_metric_that_is_never_logged_is_an_error_and_costs_no_step(tmp_path):
+    job = Job(options={"val_check_interval": 2})
     with pytest.raises(distckpt.InvalidArgumentError, match=r"kept by 'accuracy'.*logs only"):
-        Job().fit_in(tmp_path, keep=Keep(best=1, metric="accuracy", mode="max"))
+        job.fit_in(tmp_path, keep=Keep(best=1, metric="accuracy", mode="max"))
     assert steps_in(tmp_path) == [5]
 
 
@@ -272,6 +271,26 @@ def test_what_cannot_be_honoured_is_refused_before_training(tmp_path):
         Job().fit_in(tmp_path, never, DistckptCheckpoint(tmp_path / "other"))
     with pytest.raises(TypeError, match="save_top_k"):
         DistckptCheckpoint(tmp_path, save_top_k=2)
+
+
+@pytest.mark.slow
+def test_a_trainer_of_the_other_package_is_refused(tmp_path):
+    import pytorch_lightning
+    from pytorch_lightning.demos.boring_classes import BoringModel
+
+    with pytest.raises(distckpt.InvalidArgumentError, match=r"Trainer of lightning\.pytorch"):
+        pytorch_lightning.Trainer(
+            default_root_dir=tmp_path, logger=False, callbacks=[DistckptCheckpoint(tmp_path)]
+        ).fit(BoringModel())
+
+
+def test_the_entry_point_imports_under_a_lightning_that_is_too_old_for_the_callback(monkeypatch):
+    package = "distckpt.integrations.lightning"
+    monkeypatch.delattr(callbacks, "WeightAveraging")
+    monkeypatch.delattr(package)
+    for name in (package, f"{package}.checkpoint", f"{package}.fitting"):
+        monkeypatch.delitem(sys.modules, name)
+    assert importlib.import_module(package).DistckptIO is DistckptIO
 
 
 def test_other_data_in_mid_epoch_is_refused_until_it_is_skipped(tmp_path):

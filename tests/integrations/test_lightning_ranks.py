@@ -12,14 +12,24 @@ from torch.utils.data import DataLoader
 
 import distckpt
 from distckpt.integrations.lightning import DistckptCheckpoint, load_from_checkpoint
-from tests.integrations.lightning_jobs import OPTIONS, ROWS, At, Attempts, Job, Learner, Sharded, killed_again_and_again
+from tests.integrations.lightning_jobs import (
+    OPTIONS,
+    ROWS,
+    At,
+    Attempts,
+    Job,
+    Learner,
+    Sharded,
+    Stopping,
+    killed_again_and_again,
+)
 from tests.snapshots.jobs import Launcher, join_launcher
 from tests.support.ranks import run_ranks
 from tests.support.training import assert_same
 
 pytestmark = pytest.mark.slow
 
-STRATEGIES = ["ddp", "fsdp2"]
+STRATEGIES = ["ddp", "fsdp2", "fsdp1"]
 
 
 def with_snapshots(rank, folder, launcher, strategies):
@@ -68,6 +78,16 @@ def preempted_on_one_rank(attempts, folder):
     assert_same(resumed.state, attempts.succeed(job.fit).state)
 
 
+def stopped_inside_an_accumulation(attempts, folder):
+    for strategy in STRATEGIES:
+        options = {"accumulate_grad_batches": 2, "limit_val_batches": 0, "max_epochs": 2}
+        job, run = replace(job_under(strategy, "small batches", -1), options=options), folder / f"stopped-{strategy}"
+        attempts.succeed(job.fit_in, run, Stopping())
+        resumed = attempts.succeed(job.fit_in, run, seed=1)
+        assert len(resumed.trained) == 2
+        assert_same(resumed.state, attempts.succeed(job.fit).state, strategy)
+
+
 def job_under(strategy, loader, steps):
     module = functools.partial(Sharded if strategy == "fsdp2" else Learner, plateau=False, batch_norm=False)
     return Job(loader, strategy, module, options={"max_steps": steps, "max_epochs": -1})
@@ -105,6 +125,7 @@ def changing_layouts(rank, folder):
     attempts = Attempts(folder)
     preempted_on_one_rank(attempts, folder)
     moving_between_strategies(attempts, folder)
+    stopped_inside_an_accumulation(attempts, folder)
     return on_fewer_ranks(attempts, folder)
 
 

@@ -53,6 +53,8 @@ class DistckptCheckpoint(pl.callbacks.Checkpoint):
         return torch.tensor(best.metrics[ranking.metric]) if best and ranking and ranking.metric else None
 
     def setup(self, trainer: pl.Trainer, pl_module: pl.LightningModule, stage: str) -> None:
+        if not isinstance(trainer, pl.Trainer):
+            raise InvalidArgumentError("DistckptCheckpoint needs the Trainer of lightning.pytorch: import that package")
         callbacks: list[pl.Callback] = trainer.callbacks  # type: ignore[attr-defined]
         if sum(isinstance(each, DistckptCheckpoint) for each in callbacks) > 1:
             raise InvalidArgumentError("a Trainer can resume from one run only: give it one DistckptCheckpoint")

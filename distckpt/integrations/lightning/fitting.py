@@ -21,7 +21,12 @@ from distckpt.extend import LoaderPosition
 from distckpt.integrations import lightning_internals
 from distckpt.integrations.lightning import requeue
 from distckpt.integrations.lightning.data import DATA, TrainingData
-from distckpt.integrations.lightning.entries import CheckpointDump, Collected, drop_unsavable_gradients, training_entries
+from distckpt.integrations.lightning.entries import (
+    CheckpointDump,
+    Collected,
+    drop_unsavable_gradients,
+    training_entries,
+)
 from distckpt.integrations.lightning.generators import set_random_state
 from distckpt.integrations.lightning.loading import FitLoader
 from distckpt.integrations.lightning.plugin import Location
@@ -65,7 +70,8 @@ class FitRun:
         self._is_mid_epoch = False
         self._last_step = 0  # at the end of the last batch
         self._is_accumulating = False
-        self._has_validated = False  # since the last point
+        self._has_validated = False  # in this `fit`
+        self._has_new_validation = False  # since the last point
 
     def attach(self, callback: pl.Callback) -> ExitStack:
         """Leaving the stack gives the Trainer back as it was, and ends the manager."""
@@ -185,6 +191,7 @@ class FitRun:
             )
         set_random_state(trainer, self._loader.random_state)
         self._saver.save_resumed_end(self._directory)
+        self._manager.close()
         for callback in self._callbacks(_AVERAGING):
             if not lightning_internals.has_averaged_already(callback):
                 callback.on_train_end(trainer, trainer.lightning_module)
@@ -192,7 +199,7 @@ class FitRun:
     # The loop
 
     def _validate(self, own: Callable[[], Any]) -> Any:
-        self._has_validated = not self._trainer.sanity_checking
+        self._has_validated = self._has_new_validation = not self._trainer.sanity_checking
         with self._manager.paused():
             return own()
 
@@ -207,7 +214,7 @@ class FitRun:
         if self._is_accumulating or lightning_internals.was_last_batch(trainer):
             self._saver.pass_point()
         else:
-            self._reach_point(has_evaluated=self._has_validated)
+            self._reach_point(has_evaluated=self._has_new_validation)
 
     def _end_epoch(self, own: Stage) -> None:
         trainer = self._trainer
@@ -226,7 +233,7 @@ class FitRun:
         self._reach_point(has_evaluated=True)
 
     def _reach_point(self, *, has_evaluated: bool) -> None:
-        self._has_validated = False
+        self._has_new_validation = False
         if not isinstance(self._trainer.strategy, DeepSpeedStrategy):
             self._entries |= training_entries(self._trainer)  # a callback may replace an optimizer or a scheduler
         try:
