@@ -26,14 +26,14 @@ _FLAT = "_flat_param"  # under this name the wrapped module holds it, without `u
 
 
 class Member(NamedTuple):
-    """An original parameter, of which this rank has `count` elements from `start` on."""
+    """An original parameter, of which this rank has `numel` elements from `start` on."""
 
     attributes: list[Attribute]  # several if it is tied
     shape: torch.Size
     stepped: nn.Parameter  # what an optimizer is given: the flat parameter, or with `use_orig_params` the original
     offset: int  # of those elements in `stepped`
     start: int
-    count: int
+    numel: int
     is_ordinary: bool  # `stepped` is the whole parameter, in its shape
 
 
@@ -82,7 +82,7 @@ class Unit:
                     stepped=originals[index] if originals else flat,
                     offset=0 if originals else part.offset_in_shard or 0,
                     start=part.intra_param_start_idx or 0,
-                    count=part.numel_in_shard or 0,
+                    numel=part.numel_in_shard or 0,
                     is_ordinary=self._keeps_whole_originals(),
                 )
             )

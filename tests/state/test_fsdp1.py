@@ -1,5 +1,6 @@
 """FullyShardedDataParallel (FSDP1). The oracles are the same job without distckpt, and FSDP's own gathering."""
 
+import signal
 import warnings
 from contextlib import nullcontext
 from functools import partial
@@ -18,7 +19,9 @@ from torch.distributed.tensor import init_device_mesh
 from torch.nn.parallel import DistributedDataParallel
 
 import distckpt
-from tests.support.ranks import run_ranks
+from tests.snapshots.jobs import Launcher, join_launcher
+from tests.support.faults import die
+from tests.support.ranks import run_ranks, try_ranks
 
 exactly = partial(torch.testing.assert_close, rtol=0, atol=0)
 BF16 = MixedPrecision(param_dtype=torch.bfloat16, buffer_dtype=torch.bfloat16)
@@ -299,3 +302,31 @@ def refuse(rank, root):
 def test_shards_that_cannot_be_placed_are_refused(tmp_path):
     run_ranks(2, refuse, tmp_path)
     assert distckpt.list_checkpoints(tmp_path) == []
+
+
+def train_with_snapshots(rank, root, launcher, wrap, killed_after):
+    join_launcher(launcher)
+    losses = train(job(wrap), 5)
+    state = job(wrap, seed=0 if killed_after else 1)
+    with distckpt.CheckpointManager(root, state, every=100, snapshot_every=1) as manager:
+        start = manager.resume()
+        for step in range(start + 1, 6):
+            assert train(state, 1) == [losses[step - 1]]
+            manager.maybe_save(step)
+            if step == killed_after:
+                die()
+    return start
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("wrap", [FLAT, ORIGINAL], ids=["flat", "original"])
+def test_a_killed_job_goes_on_from_its_snapshot(tmp_path, wrap):
+    launcher = Launcher()
+    try:
+        killed = try_ranks(2, train_with_snapshots, tmp_path, launcher.pid, wrap, 4)
+        assert -signal.SIGKILL in [outcome.status for outcome in killed], killed
+        assert distckpt.list_checkpoints(tmp_path) == []
+        assert run_ranks(2, train_with_snapshots, tmp_path, launcher.pid, wrap, None)[0] in (3, 4)
+    finally:
+        launcher.lose_memory()
+        launcher.end()

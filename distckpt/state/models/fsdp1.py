@@ -76,7 +76,7 @@ def _stand_in(member: Member) -> nn.Parameter:
 
 
 def _slice(member: Member) -> Slice:
-    return Slice(member.shape, member.stepped, member.offset, member.start, member.count, member.stepped.requires_grad)
+    return Slice(member.shape, member.stepped, member.offset, member.start, member.numel, member.stepped.requires_grad)
 
 
 def _slice_for(key: str, value: torch.Tensor, slices: Mapping[object, Slice]) -> Slice:

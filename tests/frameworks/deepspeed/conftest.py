@@ -7,4 +7,4 @@ from tests.support.ranks import preload
 os.environ["DS_ACCELERATOR"] = "cpu"
 os.environ["TORCHDYNAMO_DISABLE"] = "1"  # DeepSpeed compiles a few helpers
 
-preload("tests.frameworks.deepspeed.support")
+preload("tests.frameworks.deepspeed.support", "tests.integrations.trainers")
