@@ -164,6 +164,8 @@ def _save_last_step(attempt: Checkpointer, state: TrackedState) -> None:
     step = attempt.unsaved_step
     if step is None or attempt.is_head(step):
         return
+    if not attempt.recovery.has_trained and (refusal := _refusal_of_directory(attempt)):
+        return _warn_of_unsaved_step(attempt, refusal)
     snapshot = _snapshot_of(attempt, step)
     if not snapshot and (began_at := attempt.trigger.accumulating_since(state.entries)) is not None:
         # A resume from before the accumulation repeats its micro-batches. One from inside it needs their gradients.
@@ -184,6 +186,17 @@ def _save_last_step(attempt: Checkpointer, state: TrackedState) -> None:
     finally:
         attempt.writer.job_is_stopping.clear()
         attempt.failure = attempt.failure or earlier
+
+
+def _refusal_of_directory(attempt: Checkpointer) -> str | None:
+    """A script that has only resumed may be reading a folder that is read-only, or another job's."""
+    try:
+        attempt.take_directory()
+    except PeerError:
+        raise
+    except CheckpointError as error:
+        return str(error)
+    return None
 
 
 def _snapshot_of(attempt: Checkpointer, step: int) -> Draft | None:

@@ -23,7 +23,7 @@ from distckpt.run.lineage import new_run_id
 from distckpt.run.locks import take_directory
 from distckpt.run.run import Location, Run
 from distckpt.snapshots.recovery import Recovered
-from distckpt.state.optim.parameters import all_objects
+from distckpt.state.optim.parameters import all_objects, optimized_in
 from distckpt.values.generators import RNG
 
 log = logging.getLogger("distckpt")
@@ -57,6 +57,8 @@ def resume(attempt: Checkpointer, state: TrackedState, step: object, skip: Itera
         attempt.writer.start_repairs(found.catalog, attempt.lineage, found.damaged)
         if attempt.mirror:
             attempt.mirror.restart(attempt.lineage, found.damaged, has_new_labels=found.catalog.rollback is not None)
+        if snapshot and not skip:
+            _owe_last_step(attempt, state, snapshot.commit)
     return info
 
 
@@ -137,6 +139,17 @@ def _note_resume(
     is_finite = resumed is not None and resumed.nonfinite == 0 and set(skip) <= {RNG}
     look = partial(state.divergence.was_resumed, loaded=resumed is not None, known_finite=is_finite)
     attempt.group.run_on_all("look at the parameters", look)
+
+
+def _owe_last_step(attempt: Checkpointer, state: TrackedState, snapshot: Commit) -> None:
+    """If that was the job's last step, its loop is empty now, and `close` must save it. An evaluator's must not."""
+    options, entries = attempt.options, state.entries
+    if options.snapshot_every and options.has_schedule:
+        saved = set(snapshot.entries) - {RNG}
+        trains = attempt.group.on_any_rank("does it train", lambda: bool(optimized_in(entries)))
+        if trains and not attempt.group.on_any_rank("does it lack an entry", lambda: not saved <= entries.keys()):
+            state.last_step.note(snapshot.metrics)
+            attempt.unsaved_step = snapshot.step
 
 
 def _tell_loaders_of_rollback(state: TrackedState) -> None:

@@ -82,7 +82,7 @@ class Recovery:
         self._directory = directory
         self._launcher = launcher
         self._copies = copies
-        self._has_trained = False
+        self.has_trained = False
         self._at_resume: tuple[set[str], list[int]] | None = None  # the entries skipped, and the signs of training
         self._has_released = False
 
@@ -116,7 +116,7 @@ class Recovery:
 
     def training_has_begun(self) -> None:
         """From here on, a resume means going back to a checkpoint. Call it alike on all ranks."""
-        self._has_trained = True
+        self.has_trained = True
 
     def release_memory(self) -> None:
         """For any thread, after a commit: the slots that earlier ranks have left are outdated. Not collective."""
@@ -159,7 +159,7 @@ class Recovery:
 
     def _may_find_one(self, has_trained: bool) -> bool:
         """Without a token there is none, and this is all that a resume spends on snapshots."""
-        if self._has_trained:
+        if self.has_trained:
             return False
         run = self._run.only(DIRECTORY)
 
@@ -171,8 +171,8 @@ class Recovery:
             return [_Sight(has_token, has_trained)]
 
         sights = run.group.all_gather("look for tokens", lambda: run.group.with_timeout(look)).distinct(_Sight)
-        self._has_trained = any(each.has_trained for each in sights)
-        return any(each.has_token for each in sights) and not self._has_trained
+        self.has_trained = any(each.has_trained for each in sights)
+        return any(each.has_token for each in sights) and not self.has_trained
 
     def _read(
         self, run: Run, survey: Survey, note: SnapshotNote, use: Callable[[StoredCheckpoint], object], resuming: bool

@@ -26,6 +26,8 @@ from tests.snapshots.jobs import (
     die_together,
     join_launcher,
     records,
+    train,
+    uninterrupted,
     written,
 )
 from tests.support.faults import (
@@ -179,6 +181,33 @@ def test_one_that_nothing_has_followed_outlasts_a_clean_end(tmp_path, launcher):
     launcher.end()
     assert (mark, written(tmp_path)) == (2, [2])
     assert "only in a snapshot" in warning
+
+
+def crash_after_the_loop(rank, directory, launcher):
+    join_launcher(launcher)
+    training = Training(Loop())
+    manager = CheckpointManager(directory, training.state, snapshot_every=1)
+    for step in range(manager.resume() + 1, 4):
+        training.step(step)
+        manager.maybe_save(step, metrics={"loss": step})
+    manager.wait()
+    die_together()
+
+
+def evaluate_then_run_the_empty_loop(rank, directory, launcher):
+    join_launcher(launcher)
+    training = Training(Loop())
+    with CheckpointManager(directory, {"model": training.model}, snapshot_every=1) as manager:
+        assert manager.resume() == 3
+    assert list_checkpoints(directory) == []
+    return train(rank, directory, Loop(steps=3), {}), uninterrupted(rank, Loop(steps=3))
+
+
+def test_a_restart_with_no_step_left_makes_the_last_snapshot_a_checkpoint(tmp_path, launcher):
+    crashed(2, crash_after_the_loop, tmp_path, launcher.pid)
+    for (first, digest), expected in run_ranks(2, evaluate_then_run_the_empty_loop, tmp_path, launcher.pid):
+        assert (first, digest) == (3, expected)
+    assert [(info.step, info.metrics) for info in list_checkpoints(tmp_path)] == [(3, {"loss": 3})]
 
 
 def crash_in_a_save(rank, directory, launcher):
