@@ -82,9 +82,11 @@ def stopped_inside_an_accumulation(attempts, folder):
     for strategy in STRATEGIES:
         options = {"accumulate_grad_batches": 2, "limit_val_batches": 0, "max_epochs": 2}
         job, run = replace(job_under(strategy, "small batches", -1), options=options), folder / f"stopped-{strategy}"
-        attempts.succeed(job.fit_in, run, Stopping())
+        # FSDP1's summed gradients cannot be saved, so it needs the checkpoint from before them.
+        has_copy = strategy == "fsdp1"
+        attempts.succeed(job.fit_in, run, Stopping(), every=1 if has_copy else 100)
         resumed = attempts.succeed(job.fit_in, run, seed=1)
-        assert len(resumed.trained) == 2
+        assert len(resumed.trained) == 2 + has_copy
         assert_same(resumed.state, attempts.succeed(job.fit).state, strategy)
 
 

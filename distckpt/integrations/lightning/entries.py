@@ -40,14 +40,6 @@ def training_entries(trainer: pl.Trainer) -> dict[str, Any]:
     return {"model": trainer.strategy.model} | _numbered("optimizer", optimizers) | schedulers
 
 
-def drop_unsavable_gradients(trainer: pl.Trainer) -> None:
-    """A save is refused while DeepSpeed holds gradients that it has summed."""
-    if isinstance(trainer.strategy, DeepSpeedStrategy):
-        from distckpt.integrations.deepspeed.internals import weight_store
-
-        weight_store(trainer.strategy.model).drop_gradients()
-
-
 def _numbered(name: str, objects: list[Any]) -> dict[str, Any]:
     return {f"{name}_{number}" if number else name: obj for number, obj in enumerate(objects)}
 

@@ -78,5 +78,6 @@ class WatchedHandler:
             self.is_running = False
 
     def remove(self) -> None:
-        if signal.getsignal(self._number) is self:
+        installed: object = signal.getsignal(self._number)
+        if installed is self:
             signal.signal(self._number, self._handler)

@@ -21,12 +21,7 @@ from distckpt.extend import LoaderPosition
 from distckpt.integrations import lightning_internals
 from distckpt.integrations.lightning import requeue
 from distckpt.integrations.lightning.data import DATA, TrainingData
-from distckpt.integrations.lightning.entries import (
-    CheckpointDump,
-    Collected,
-    drop_unsavable_gradients,
-    training_entries,
-)
+from distckpt.integrations.lightning.entries import CheckpointDump, Collected, training_entries
 from distckpt.integrations.lightning.generators import set_random_state
 from distckpt.integrations.lightning.loading import FitLoader
 from distckpt.integrations.lightning.plugin import Location
@@ -156,8 +151,9 @@ class FitRun:
             trainer.should_stop = True
         trainer.callback_metrics.update(move_data_to_device(notes["metrics"], trainer.strategy.root_device))
         self._stack.enter_context(lightning_internals.sums_continued(trainer, dict(notes["sums"])))
-        while self._gradients:  # Lightning has cleared them since the load
-            parameter, parameter.grad = self._gradients.pop()
+        for parameter, gradient in self._gradients:  # Lightning has cleared them since the load
+            parameter.grad = gradient
+        self._gradients = []
 
         self._data.continue_from(self._data_entry.loaded, is_mid_epoch=notes["is_mid_epoch"])
         trainer.fit_loop.setup_data()
@@ -220,7 +216,7 @@ class FitRun:
         trainer = self._trainer
         if trainer.fit_loop.epoch_loop.done and not lightning_internals.was_last_batch(trainer):
             # The end of `fit` has cut the epoch short. It goes on if the run is extended.
-            self._save_end()
+            self._saver.save_end(is_accumulating=self._is_accumulating)
             own()
             return self._saver.record_late_metrics()
         own()
@@ -245,12 +241,7 @@ class FitRun:
 
     def _end_training(self, own: Stage) -> None:
         """Before `on_train_end`, where an average may replace the weights, and the checkpoints may be opened."""
-        self._save_end()
+        self._saver.save_end(is_accumulating=self._is_accumulating)
         self._manager.close()
         self._saver.log_stats()
         own()
-
-    def _save_end(self) -> None:
-        if self._is_accumulating:
-            drop_unsavable_gradients(self._trainer)  # this `fit` will not step with them
-        self._saver.save_end()

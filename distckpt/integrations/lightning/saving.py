@@ -31,6 +31,7 @@ class FitSaver:
         self._seen: dict[str, Any] = {}  # the metrics at the last point
         self._metrics: dict[str, Any] = {}  # those that were new there
         self._is_saved = True  # the last point
+        self._saved_step: int | None = None
         self._stats = StatsLog()
 
     def begin(self) -> None:
@@ -46,7 +47,7 @@ class FitSaver:
         if is_wanted and not self._manager.should_save(step):
             self._save()
         if self._manager.maybe_save(step, metrics=self._metrics):
-            self._is_saved = True
+            self._is_saved, self._saved_step = True, step
         if self._is_saved or step % max(trainer.log_every_n_steps, 1) == 0:  # type: ignore[attr-defined]
             self.log_stats()
 
@@ -54,10 +55,19 @@ class FitSaver:
         """The state has moved on, to where only the end of `fit` is a reason to save."""
         self._is_saved, self._metrics = False, {}
 
-    def save_end(self) -> None:
-        if self._saves_at_end and not self._is_saved:
-            self._metrics |= self._new_metrics()
-            self._save()
+    def save_end(self, *, is_accumulating: bool = False) -> None:
+        if not self._saves_at_end or self._is_saved:
+            return
+        self._saves_at_end = False
+        self._metrics |= self._new_metrics()
+        if not is_accumulating:
+            return self._save()
+        # An engine's summed gradients cannot be saved. `close` keeps to a copy from before them, if there is one.
+        step = self._trainer.global_step
+        if step == self._saved_step and self._metrics:
+            self._manager.record(step, self._metrics)
+        self._manager.maybe_save(step, metrics=self._metrics)
+        self._manager.close()
 
     def save_resumed_end(self, directory: Location) -> None:
         """The job may have died with the end of `fit` only in a snapshot."""
@@ -86,7 +96,7 @@ class FitSaver:
 
     def _save(self) -> None:
         self._manager.save(self._trainer.global_step, metrics=self._metrics)
-        self._is_saved = True
+        self._is_saved, self._saved_step = True, self._trainer.global_step
 
     def _new_metrics(self) -> dict[str, Any]:
         before, self._seen = self._seen, dict(self._trainer.callback_metrics)

@@ -6,6 +6,7 @@ import torch
 from lightning.pytorch.strategies import DDPStrategy, DeepSpeedStrategy
 from torch.utils.data import DataLoader
 
+import distckpt
 from distckpt.integrations.lightning import DistckptCheckpoint, load_from_checkpoint
 from tests.frameworks.deepspeed.support import join, whole_state
 from tests.integrations.lightning_jobs import OPTIONS, ROWS, Attempts, Job, Learner, killed_again_and_again
@@ -43,6 +44,8 @@ def killed(rank, folder):
     attempts = Attempts(folder)
     kills = [("on_train_batch_start", 4), ("on_validation_end", 7), ("on_train_batch_end", 13)]
     killed_again_and_again(attempts, job_under(2, **OPTIONS), folder / "2", kills, every=1, keep=2)
+    attempts.succeed(job_under(2, **OPTIONS).fit_in, folder / "only the end")
+    assert [info.step for info in distckpt.list_checkpoints(folder / "only the end")] == [6]
     killed_again_and_again(attempts, job_under(3), folder / "3", [("on_train_epoch_end", 15)], every=1, keep=2)
 
 
