@@ -115,6 +115,24 @@ def test_a_run_goes_on_with_other_ranks_and_another_stage(tmp_path):
     torch.testing.assert_close(found[0], expected[0], rtol=0, atol=1e-3)  # the samples are summed in another order
 
 
+def resume_without_moments(rank, folder):
+    t = start()
+
+    def rates(trainer):
+        return [logs["learning_rate"] for logs in t.history(trainer)]
+
+    for name, more in ("theirs", OWN_OPTIMIZER | OWN_SCHEDULER), ("ours", OWN_OPTIMIZER):
+        arguments = {"save_only_model": True, "logging_steps": 1, "save_steps": 2, "max_steps": 4}
+        expected = rates(t.trained(folder / "stock", t.transformers.Trainer, **options(2, **more) | arguments))
+        t.crash_after(2, folder / name, **options(2, **more) | arguments)
+        assert "optimizer" not in distckpt.open_checkpoint(folder / name).entries
+        assert rates(t.trained(folder / name, **options(2, **more) | arguments)) == expected
+
+
+def test_with_save_only_model_the_schedule_that_deepspeed_steps_goes_on(tmp_path):
+    run_ranks(1, resume_without_moments, tmp_path)
+
+
 def loop(stage, folder=None, stop_at=None, seed=0):
     """An epoch has 5 batches, so its last accumulation is short. Returns the weights, or the step that was saved."""
     from accelerate import Accelerator, DeepSpeedPlugin
