@@ -116,6 +116,15 @@ def test_a_new_schedule_goes_on_from_the_saved_position(tmp_path, name):
         assert_same(found.optimizer.state_dict()["param_groups"], expected.optimizer.state_dict()["param_groups"])
 
 
+@pytest.mark.parametrize("name", SCHEDULES)
+@pytest.mark.parametrize(("skipped", "position"), [("scheduler", 0), ("optimizer", 4)])
+def test_the_rate_follows_the_scheduler_when_one_of_the_two_is_skipped(tmp_path, name, skipped, position):
+    Job(partial(SCHEDULES[name], 8)).run(tmp_path, 4)
+    make = partial(Job, partial(SCHEDULES[name], 12), lr=0.002)
+    resume(tmp_path, (job := make()).state, skip=[skipped])
+    assert job.train(range(3)).rates == make().train(range(position + 3)).rates[position:]
+
+
 @pytest.mark.parametrize("wrap", [lambda job: job, wrapped])
 def test_a_new_rate_trains_as_if_it_had_been_assigned(tmp_path, wrap, caplog):
     expected = Job(loop=lambda job, step: step == 3 and job.assign(lr=1e-4, weight_decay=0.5)).train(range(6))

@@ -141,3 +141,11 @@ def loaded_groups(optimizer: Any, path: str, recorded: Sequence[ScriptRecord]) -
             if all(mark_of(group.get(name)) == mark for name, mark in record.ended.items()):
                 yield LoadedGroup(optimizer, index, script, record, path)
                 break
+
+
+def noted_groups(optimizer: Any, path: str) -> list[LoadedGroup]:
+    """All groups, with no record of the run. Empty unless the script's values of each are known."""
+    scripts, record = _scripts.get(optimizer) or [], ScriptRecord(KIND, path, {}, {})
+    if len(scripts) != len(groups_of(optimizer)):
+        return []
+    return [LoadedGroup(optimizer, index, script, record, path) for index, script in enumerate(scripts)]

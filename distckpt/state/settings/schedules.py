@@ -185,6 +185,12 @@ def _has_moved(group: LoadedGroup, name: str) -> bool:
     return mark_of(group.live[name]) != group.script[name].mark
 
 
+def run_to_position(scheduler: Any, path: str, groups: Sequence[LoadedGroup]) -> None:
+    """Give `groups` the rates that the script's schedule has where the scheduler is, if its steps alone decide them."""
+    if (script := _scripts.get(scheduler)) and _is_torch_schedule(_parts_of(scheduler)):
+        LoadedSchedule(scheduler, path, script, script.marks).replay(groups)
+
+
 def overridden(scheduler: Any) -> Iterator[str]:
     """The arguments that are not the script's, after a load that had no record to go by."""
     script = _scripts.get(scheduler)

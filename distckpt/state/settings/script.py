@@ -99,6 +99,7 @@ class ScriptValues:
                 _configs.add(config, self._configs.get(keys))
         with live.generators_kept():
             _edit_optimizers(live, loaded, plan)
+            _align_rates(live, loaded)
         for _, path, optimizer in optimizers:
             _warn_if_unrecorded(plan, path, groups.overridden(optimizer, is_scheduled=bool(live.reach.schedulers)))
         for entry, path, scheduler in live.reach.schedulers:
@@ -147,6 +148,25 @@ def _edit_optimizers(live: Live, loaded: Collection[str], plan: LoadPlan) -> Non
     for entry, _, scheduler in live.reach.schedulers:
         if entry in loaded:
             deepspeed.reapply_schedule(scheduler)
+
+
+def _align_rates(live: Live, loaded: Collection[str]) -> None:
+    """Where only one of a scheduler and its optimizer was loaded, the rate becomes that of the schedule's position.
+
+    Most of torch's schedulers multiply the rate that they find, so a stale one would scale the rest of the schedule.
+    A scheduler inside another object is left to that object.
+    """
+    unloaded = {id(group) for entry, _, obj in live.reach.optimizers if entry not in loaded for group in groups_of(obj)}
+    drivers = Counter(id(scheduled_by(scheduler)) for _, _, scheduler in live.reach.schedulers)
+    outermost = {id(obj) for _, obj in live.of_kind("stateful")}
+    for entry, path, scheduler in live.reach.schedulers:
+        optimizer = scheduled_by(scheduler)
+        driven = groups.noted_groups(optimizer, path)
+        if not driven or drivers[id(optimizer)] > 1 or id(scheduler) not in outermost:
+            continue
+        optimizer_is_loaded = id(driven[0].live) not in unloaded
+        if (entry in loaded) != optimizer_is_loaded:
+            schedules.run_to_position(scheduler, path, driven)
 
 
 def _recorded(plan: LoadPlan, kind: str, entry: str | None = None) -> list[ScriptRecord]:
