@@ -119,6 +119,8 @@ class ResumableLoader:
             if self._place()[0] == 0:
                 logger.warning("Not skipping %d batches again: the run did so before this restart", batches)
             return
+        if self._place()[0] == 0:
+            logger.info("Skipping %d batches from position %d of epoch %d", batches, self.position, self.epoch)
         epoch, self._stream = self.epoch, None
         for _ in range(batches):
             self.roll_over()
