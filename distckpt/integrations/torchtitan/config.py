@@ -7,6 +7,7 @@ from typing import Annotated, Any, Literal
 
 import tyro
 from torchtitan.components.checkpointer import CheckpointManager as DcpManager
+from torchtitan.tools import filesystem
 
 from distckpt import Event, Keep
 from distckpt.extend import public_url
@@ -51,6 +52,14 @@ class TitanCheckpointConfig(DcpManager.Config):  # type: ignore[misc]
 
     on_event: Annotated[Callable[[Event], object] | None, tyro.conf.Suppress] = None
     """Is called with each event, on a thread of its own. It is not a flag."""
+
+    def __post_init__(self: Any) -> None:
+        """torchtitan refuses last_save_in_hf if `folder` is a URL. That is a rule for where the last save goes."""
+        folder = self.folder
+        if self.export_folder and filesystem.is_remote(folder):
+            self.folder = self.export_folder
+        DcpManager.Config.__post_init__(self)
+        self.folder = folder
 
     def to_dict(self) -> dict[str, Any]:
         """torchtitan logs this and sends it to trackers, so the mirror goes without its credentials."""

@@ -13,7 +13,6 @@ from typing import Any
 import torch
 import torch.distributed as dist
 from torchdata.stateful_dataloader import StatefulDataLoader
-from torchtitan.components.dataloader import ParallelAwareDataloader
 
 from distckpt import StateMismatchError
 from distckpt.extend import LoaderPosition
@@ -66,10 +65,6 @@ class DataParallelPosition:
 
 class StockPosition(DataParallelPosition):
     """For torchtitan's own loaders. Their state has the same keys, with a pickle for the place, and loads too."""
-
-    @staticmethod
-    def fits(loader: object) -> bool:
-        return getattr(type(loader), "state_dict", None) is ParallelAwareDataloader.state_dict
 
     @staticmethod
     def _position_of(loader: Any) -> Any:

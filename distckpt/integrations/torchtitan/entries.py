@@ -3,6 +3,7 @@
 from typing import Any
 
 from torchtitan.components.checkpointer import DATALOADER, LR_SCHEDULER, MODEL, OPTIMIZER, TRAIN_STATE, ModelWrapper
+from torchtitan.components.dataloader import ParallelAwareDataloader
 from torchtitan.components.optimizer import OptimizersContainer
 from torchtitan.trainer import Trainer
 
@@ -38,7 +39,7 @@ class TitanEntries:
         self.position = None if dataloader is None else _position_of(dataloader, trainer.parallel_dims)
         self.progress = CompletedSteps(trainer) if isinstance(trainer, Trainer) else None
         # The modules and optimizers go without their wrappers, which would pass over a name that a checkpoint lacks.
-        has_stock_container = getattr(type(optimizers), "state_dict", None) is OptimizersContainer.state_dict
+        has_stock_container = _saves_and_loads_as(optimizers, OptimizersContainer)
         self.own: dict[str, Any] = {
             **states,
             MODEL: _one_or_list(model_parts),
@@ -64,8 +65,13 @@ class TitanEntries:
 
 def _position_of(loader: Any, parallel_dims: Any) -> DataParallelPosition:
     mesh = parallel_dims.get_mesh("batch") if parallel_dims.dp_enabled else None
-    kind = StockPosition if StockPosition.fits(loader) else DataParallelPosition
+    kind = StockPosition if _saves_and_loads_as(loader, ParallelAwareDataloader) else DataParallelPosition
     return kind(loader, mesh.get_local_rank(), mesh.size()) if mesh else kind(loader, 0, 1)
+
+
+def _saves_and_loads_as(obj: object, stock: type) -> bool:
+    """Only then may its own methods be left out."""
+    return all(getattr(type(obj), name, None) is getattr(stock, name) for name in ("state_dict", "load_state_dict"))
 
 
 def _one_or_list(parts: list[Any]) -> Any:

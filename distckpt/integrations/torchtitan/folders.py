@@ -3,6 +3,7 @@
 import re
 import uuid
 from contextlib import ExitStack
+from datetime import datetime
 from pathlib import Path
 
 import torch.distributed as dist
@@ -19,9 +20,15 @@ def step_path(folder: str, step: int) -> str:
     return str(filesystem.join(folder, f"step-{step}"))
 
 
-def has_mark(path: str, mark: str) -> bool:
-    """Collective. Whether any rank sees that file in the folder."""
-    return any(from_all_ranks(filesystem.isfile(filesystem.join(path, mark))))
+def is_dcp(path: str) -> bool:
+    """Collective. Whether any rank sees DCP's mark in the folder."""
+    return any(from_all_ranks(filesystem.isfile(filesystem.join(path, DCP_MARK))))
+
+
+def is_finished_since(path: str, mark: str, since: datetime) -> bool:
+    """Collective. Whether rank 0 sees that mark in the folder, and it is not older than `since`."""
+    time = _finished_at(path, mark) if _is_first_rank() else None
+    return bool(from_all_ranks(time is not None and time >= since.timestamp())[0])
 
 
 def dcp_steps(folder: str) -> dict[int, float]:
@@ -29,9 +36,8 @@ def dcp_steps(folder: str) -> dict[int, float]:
     steps = {}
     if _is_first_rank() and filesystem.isdir(folder):
         for match in filter(None, map(re.compile(r"step-(0|[1-9][0-9]*)").fullmatch, filesystem.listdir(folder))):
-            storage, mark = url_to_fs(filesystem.join(step_path(folder, int(match[1])), DCP_MARK))
-            if storage.isfile(mark):
-                steps[int(match[1])] = storage.modified(mark).timestamp()
+            if (time := _finished_at(step_path(folder, int(match[1])), DCP_MARK)) is not None:
+                steps[int(match[1])] = time
     return dict(from_all_ranks(steps)[0])
 
 
@@ -47,6 +53,11 @@ def is_shared(folder: str) -> bool:
             cleanup.callback(probe.unlink)
         from_all_ranks(None)  # the file is there now
         return all(from_all_ranks(probe.exists()))
+
+
+def _finished_at(path: str, mark: str) -> float | None:
+    storage, file = url_to_fs(filesystem.join(path, mark))
+    return storage.modified(file).timestamp() if storage.isfile(file) else None
 
 
 def _is_first_rank() -> bool:

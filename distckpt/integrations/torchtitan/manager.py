@@ -71,7 +71,7 @@ class TitanCheckpointManager(CheckpointerHooks):
         if self._config.load_only:
             self._manager.close()
         elif self._manager.restored and self._is_exported(self._manager.restored.step):
-            self._finish_export(self._manager.restored.step)
+            self._finish_export(self._manager.restored)
         return is_loaded
 
     def _load_latest(self) -> bool:
@@ -125,7 +125,7 @@ class TitanCheckpointManager(CheckpointerHooks):
                 raise CheckpointNotFoundError(f"checkpoint.initial_load_in_hf needs a folder, and {path} is not one")
             log.info("Loading the model from %s", path)
             weights = ModelWrapper(self._objects["model_parts"]).state_dict()
-            self._dcp_manager().dcp_load(weights, path, True, config.initial_load_in_hf_quantized)
+            self._dcp_manager(path).dcp_load(weights, path, True, config.initial_load_in_hf_quantized)
         elif path:
             self._load_from(path, model_only=config.initial_load_model_only)
         return bool(path)
@@ -133,8 +133,10 @@ class TitanCheckpointManager(CheckpointerHooks):
     def _load_from(self, path: str, *, model_only: bool) -> None:
         others = [name for name in (*self._entries.own, RNG) if name != MODEL]
         skip = others if model_only else self._config.exclude_from_loading
-        state = self._entries.for_dcp() if folders.has_mark(path, folders.DCP_MARK) else self._entries.own
-        distckpt.load_checkpoint(path, state, skip=skip)
+        if folders.is_dcp(path):
+            distckpt.load_checkpoint(path, self._entries.for_dcp(), skip=skip)
+        else:
+            self._manager.load(path, skip=skip)
 
     def on_save(self, step: int, is_last: bool) -> bool:
         config = self._config
@@ -163,16 +165,19 @@ class TitanCheckpointManager(CheckpointerHooks):
         with self._manager.paused():
             self._dcp_manager(self._export_folder).save(step, last_step=True)
 
-    def _finish_export(self, step: int) -> None:
-        """A job that was killed between its last checkpoint and its export has no step left that would write it."""
-        mark = folders.HF_MARK if self._config.last_save_in_hf else folders.DCP_MARK
-        if not folders.has_mark(folders.step_path(self._export_folder, step), mark):
-            self._export(step)
+    def _finish_export(self, last: distckpt.CheckpointInfo) -> None:
+        """A job that was killed between its last checkpoint and its export has no step left that would write it.
 
-    def _dcp_manager(self, folder: str | None = None) -> Any:
+        An export that is older than the checkpoint is from before a rollback, and has other weights.
+        """
+        mark = folders.HF_MARK if self._config.last_save_in_hf else folders.DCP_MARK
+        if not folders.is_finished_since(folders.step_path(self._export_folder, last.step), mark, last.created):
+            self._export(last.step)
+
+    def _dcp_manager(self, folder: str) -> Any:
         """torchtitan's own, made for one use since it keeps copies of some weights. It deletes nothing."""
         values = {field.name: getattr(self._config, field.name) for field in fields(DcpManager.Config)}
-        values |= {"folder": folder or self._folder, "keep_latest_k": 0, "async_mode": "disabled"}
+        values |= {"folder": folder, "keep_latest_k": 0, "async_mode": "disabled"}
         objects = self._objects | {"states": dict(self._objects["states"])}  # it adds to them
         return DcpManager(DcpManager.Config(**values), sd_adapter=self._sd_adapter, **objects)
 

@@ -106,7 +106,7 @@ def initial_loads(rank, folder, stock):
         trace = train(folder / "new", f"--checkpoint.load_only {flags}", idle=True)
         return trace.start, trace.first
 
-    for path, step in (dcp, 6), (ours, 8), (ours / "step-8", 8):
+    for path, step in (dcp, 6), (ours, 8), (ours / "step-8", 8), (ours / "step-00000008", 8):
         assert start(f"--checkpoint.initial_load_path {path}") == (0, weights_in(stock.states[step]))
     assert start(f"--checkpoint.initial_load_path {ours} {whole}") == (8, stock.last)
     for path, step in (dcp, 6), (ours, 8):
@@ -146,11 +146,34 @@ def test_an_exclusion_trains_on_as_with_torchtitans_own_checkpointer(stock, tmp_
     assert ours == theirs
 
 
+def edit_the_optimizer(rank, folder):
+    def edit(config):
+        config.optimizer.param_groups[0].optimizer_kwargs.update(lr=0.05, weight_decay=0.5)
+
+    def settings(run, flags, **options):
+        seen = {}
+
+        def look(trainer):
+            seen[trainer.step] = [trainer.optimizers.optimizers[0].param_groups[0][n] for n in ("lr", "weight_decay")]
+
+        train(folder / run, f"--lr_scheduler.total_steps 8 {flags}", before_step=look, **options)
+        return seen
+
+    expected = settings("fresh", "--training.steps 5", edit=edit, ours=False)
+    settings("run", "--training.steps 3")
+    assert settings("run", "--training.steps 5", edit=edit) == {step: pytest.approx(expected[step]) for step in (4, 5)}
+
+
+def test_edited_settings_apply_at_the_saved_place_in_the_schedule(stock, tmp_path):
+    run_ranks(1, edit_the_optimizer, tmp_path)
+
+
 def hugging_face(rank, folder, stock):
     flags = f"--checkpoint.initial_load_path {folder}/stock/checkpoint/step-8 --checkpoint.last_save_in_hf"
     flags += " --training.steps 1"
     for name in "theirs", "ours":
         train(folder / name, f"{flags} --checkpoint.export_dtype bfloat16", ours=name == "ours", idle=True)
+    flags += f" --checkpoint.folder file://{folder}/remote --checkpoint.export_folder checkpoint"
     train(folder / "exact", flags, idle=True)
     flags = f"--checkpoint.initial_load_in_hf --checkpoint.initial_load_path {folder}/exact/checkpoint/step-1"
     assert train(folder / "new", f"{flags} --checkpoint.load_only", idle=True).first == weights_in(stock.last)

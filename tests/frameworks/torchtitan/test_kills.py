@@ -10,7 +10,7 @@ import pytest
 from torchtitan.components.checkpointer import CheckpointManager as DcpManager
 
 from distckpt import DivergedError, Preempted, list_checkpoints
-from tests.frameworks.torchtitan.jobs import STEPS, assert_continues, steps_in, train
+from tests.frameworks.torchtitan.jobs import STEPS, assert_continues, steps_in, train, weights_in
 from tests.snapshots.jobs import Launcher, join_launcher
 from tests.support.faults import die, intercepted
 from tests.support.ranks import run_ranks, try_ranks
@@ -53,6 +53,23 @@ def test_kills_between_checkpoints_in_a_commit_and_in_the_last_save(stock, tmp_p
     assert not (run / "checkpoint/step-8/.metadata").exists()
     assert_continues(run_ranks(2, killed, run, "", None)[0], stock, STEPS)
     assert (run / "checkpoint/step-8/.metadata").exists()
+
+
+def fail_in_a_second_export(rank, folder):
+    flags, mark = "--training.steps 2 --checkpoint.interval 1", folder / "checkpoint/step-2/.metadata"
+    first = train(folder, flags)
+    with mock.patch.object(DcpManager, "dcp_save", side_effect=OSError("full")), pytest.raises(OSError, match="full"):
+        train(folder, f"{flags} --checkpoint.load_step 1 --checkpoint.exclude_from_loading dataloader")
+    second = train(folder, flags)
+    exported = train(folder.with_name("new"), f"--checkpoint.initial_load_path {mark.parent}", idle=True)
+    assert exported.first == weights_in(second.last) != weights_in(first.last)
+    written = mark.stat().st_mtime_ns
+    train(folder, flags)
+    assert mark.stat().st_mtime_ns == written
+
+
+def test_an_export_from_before_a_rollback_is_replaced_once(stock, tmp_path):
+    run_ranks(1, fail_in_a_second_export, tmp_path / "run")
 
 
 def test_with_snapshots_a_kill_costs_a_step_at_most_and_load_step_goes_back_once(stock, tmp_path):

@@ -6,10 +6,11 @@ from unittest import mock
 import pytest
 import torch
 from torchtitan.components.dataloader import BaseDataLoader
-from torchtitan.components.optimizer import ParamGroupConfig
+from torchtitan.components.optimizer import OptimizersContainer, ParamGroupConfig
 from torchtitan.distributed.activation_checkpoint import FullAC
 from torchtitan.hf_datasets.text_datasets import (
     HFDataSource,
+    HuggingFaceTextDataLoader,
     HuggingFaceTextDataset,
     InterleavedHuggingFaceTextDataLoader,
 )
@@ -65,6 +66,34 @@ def resume_both_kinds(rank, folder, edit):
 @pytest.mark.parametrize("edit", [tied_and_recomputed_on_interleaved_data, two_optimizers_and_a_loader_of_ones_own])
 def test_it_continues_bit_for_bit(stock, tmp_path, edit):
     run_ranks(2, resume_both_kinds, tmp_path / "run", edit)
+
+
+def resume_with_overridden_loads(rank, folder):
+    loaded = set()
+
+    def subclass_of(base):
+        class Subclass(base):
+            @dataclass(kw_only=True, slots=True)
+            class Config(base.Config):
+                pass
+
+            def load_state_dict(self, state):
+                loaded.add(base)
+                super().load_state_dict(state)
+
+        return Subclass
+
+    def edit(config):
+        config.dataloader = subclass_of(HuggingFaceTextDataLoader).Config(dataset="words")
+        config.optimizer = subclass_of(OptimizersContainer).Config(param_groups=config.optimizer.param_groups)
+
+    undisturbed = train(folder, "--training.steps 4", edit=edit)
+    assert train(folder, "--training.steps 4 --checkpoint.load_step 3", edit=edit).last == undisturbed.last
+    assert loaded == {HuggingFaceTextDataLoader, OptimizersContainer}
+
+
+def test_a_subclass_that_overrides_only_the_load_is_not_passed_over(stock, tmp_path):
+    run_ranks(1, resume_with_overridden_loads, tmp_path / "run")
 
 
 def train_on_unsavable_data(rank, folder):
