@@ -1,7 +1,7 @@
 """A shard: a safetensors file whose header holds a checksum for every block of its data."""
 
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import closing
 
 import xxhash
@@ -16,6 +16,7 @@ from distckpt.storage import ALIGNMENT, Reader, Storage, aligned_buffer
 
 BLOCK = 256 << 10  # what one checksum covers, so the least that can be read and checked
 CHUNK = 8 << 20  # what is read, written or sent at once
+WINDOW = 4 << 20  # what is still in the processor's cache once it has been hashed
 SUM = 8  # bytes of one checksum
 
 # How every header starts, up to the checksums.
@@ -47,9 +48,17 @@ def blank_header(contents: Iterable[tuple[str, str, Shape, int]]) -> bytes:
     return encode_header({"format": "pt", "xxh3": "0" * (2 * SUM * blocks_in(size))}, tensors, ALIGNMENT)
 
 
-def fill_header(file: memoryview, header_size: int) -> str:
-    """Put the data's checksums into the blank header at the start of `file`, and return the header's own."""
-    sums = checksums(file[header_size:]).hex().encode()
+def fill_header(file: memoryview, header_size: int, look: Callable[[int, memoryview], None] | None = None) -> str:
+    """Put the data's checksums into the blank header at the start of `file`, and return the header's own.
+
+    `look` is given each window of the data, and where that begins, right after it has been hashed.
+    """
+    data, parts = file[header_size:], []
+    for at in range(0, len(data), WINDOW):
+        parts.append(checksums(data[at : at + WINDOW]))
+        if look:
+            look(at, data[at : at + WINDOW])
+    sums = b"".join(parts).hex().encode()
     file[8 + len(_OPENING) : 8 + len(_OPENING) + len(sums)] = sums
     return xxhash.xxh3_64_hexdigest(file[:header_size])
 

@@ -1,6 +1,6 @@
 """Find the tensors that hold a NaN or an infinity, in the staged bytes and off the training thread."""
 
-from collections.abc import Iterable, Iterator, Set
+from collections.abc import Iterable, Set
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -8,10 +8,10 @@ import numpy as np
 
 from distckpt.errors import DivergedError
 from distckpt.format.dtypes import ITEM_SIZES
+from distckpt.format.shard import WINDOW
 from distckpt.save.plan import Plan, PlannedShard
 from distckpt.wording import abridged
 
-_CHUNK = 4 << 20  # is read twice, the second time from the cache
 # The bytes of one real number, and the bits of its positive infinity. Those of a positive NaN are a larger integer.
 _INFINITIES = {
     "float16": (2, 0x7C00),
@@ -42,10 +42,13 @@ def divergence_in(found: Iterable[NonFinite], step: int) -> DivergedError | None
 
 
 class _Stretch(NamedTuple):
-    """Tensors of one dtype that lie end to end in a shard, and so are looked at together."""
+    """Tensors of one dtype that lie end to end in a window of a shard, and so are looked at together."""
 
     dtype: str
-    parts: list[tuple[str, int, int]]  # a tensor's name, and where its bytes begin and end in the file
+    parts: list[tuple[str, int, int]]  # a tensor's name, and where its bytes begin and end in the window
+
+
+_Windows = dict[int, list[_Stretch]]  # by where each begins in the shard's data
 
 
 class FiniteScan:
@@ -56,39 +59,37 @@ class FiniteScan:
         self._parameters = parameters
         self._must_be_finite = must_be_finite
         self._others = others
-        self._stretches: dict[tuple[int, bool], tuple[PlannedShard, list[_Stretch]]] = {}  # by the shard's id
+        self._windows: dict[tuple[int, bool], tuple[PlannedShard, _Windows]] = {}  # by the shard's id
 
-    def look(self, shard: PlannedShard, file: memoryview, *, for_save: bool) -> list[NonFinite]:
+    def look(self, shard: PlannedShard, at: int, window: memoryview, *, for_save: bool) -> list[NonFinite]:
         """A snapshot needs to know only of its parameters. Retention also asks about buffers and moments."""
         if not shard.segments:
             return []
-        if (key := (id(shard), for_save)) not in self._stretches:
+        if (key := (id(shard), for_save)) not in self._windows:
             wanted = self._parameters | self._others if for_save else self._parameters
-            self._stretches[key] = shard, self._find_stretches(shard, wanted)
-        names = (name for stretch in self._stretches[key][1] for name in _nonfinite_in(stretch, file))
-        return [NonFinite(name, name in self._must_be_finite) for name in dict.fromkeys(names)]
+            self._windows[key] = shard, self._find_stretches(shard, wanted)
+        names = (name for stretch in self._windows[key][1].get(at, ()) for name in _nonfinite_in(stretch, window))
+        return [NonFinite(name, name in self._must_be_finite) for name in names]
 
-    def _find_stretches(self, shard: PlannedShard, wanted: Set[str]) -> list[_Stretch]:
-        stretches: list[_Stretch] = []
+    def _find_stretches(self, shard: PlannedShard, wanted: Set[str]) -> _Windows:
+        windows: _Windows = {}
         for segment in shard.segments:
             name, dtype, _, _ = self.plan.tensors[segment.tensor]
-            if dtype in _INFINITIES and name in wanted:
-                start = len(shard.header) + segment.offset
+            if dtype not in _INFINITIES or name not in wanted or segment.start == segment.stop:
+                continue
+            end = segment.offset + (segment.stop - segment.start) * ITEM_SIZES[dtype]
+            for at in range(segment.offset // WINDOW * WINDOW, end, WINDOW):
+                start, stop, stretches = max(segment.offset - at, 0), min(end - at, WINDOW), windows.setdefault(at, [])
                 if not stretches or stretches[-1].dtype != dtype or stretches[-1].parts[-1][2] != start:
                     stretches.append(_Stretch(dtype, []))
-                stretches[-1].parts.append((name, start, start + (segment.stop - segment.start) * ITEM_SIZES[dtype]))
-        return stretches
+                stretches[-1].parts.append((name, start, stop))
+        return windows
 
 
-def _nonfinite_in(stretch: _Stretch, file: memoryview) -> Iterator[str]:
-    end = stretch.parts[-1][2]
-    for first in range(stretch.parts[0][1], end, _CHUNK):
-        last = min(first + _CHUNK, end)
-        if _is_finite(file[first:last], stretch.dtype):
-            continue
-        for name, start, stop in stretch.parts:
-            if (part := file[max(start, first) : min(stop, last)]) and not _is_finite(part, stretch.dtype):
-                yield name
+def _nonfinite_in(stretch: _Stretch, window: memoryview) -> list[str]:
+    if _is_finite(window[stretch.parts[0][1] : stretch.parts[-1][2]], stretch.dtype):
+        return []
+    return [name for name, start, stop in stretch.parts if not _is_finite(window[start:stop], stretch.dtype)]
 
 
 def _is_finite(data: memoryview, dtype: str) -> bool:

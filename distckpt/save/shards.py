@@ -104,9 +104,14 @@ class NumberedShards:
     def _hash(self, number: int, host: str) -> Shard:
         staged = self.own[number]
         shard, header_size = staged.shard, len(staged.shard.header)
-        checksum = fill_header(staged.file.result(), header_size)
-        if scan := self.draft.scan:
-            self.nonfinite[number] = scan.look(shard, staged.file.result(), for_save=self.draft.for_save)
+        found: list[NonFinite] = []
+
+        def look(at: int, window: memoryview) -> None:
+            if scan := self.draft.scan:
+                found.extend(scan.look(shard, at, window, for_save=self.draft.for_save))
+
+        checksum = fill_header(staged.file.result(), header_size, look)
+        self.nonfinite[number] = list(dict.fromkeys(found))
         return Shard(host, header_size, shard.data_size, checksum, shard.runs, None if shard.runs else self.rank)
 
 

@@ -11,6 +11,7 @@ from torch import nn
 from distckpt import CheckpointManager, DivergedError, Keep, list_checkpoints, open_checkpoint
 from distckpt.checkpointer import process
 from distckpt.cli import run as run_command
+from distckpt.format.shard import WINDOW
 from tests.snapshots.jobs import Launcher, Loop, Training
 from tests.support.cuda import run_on_cuda
 from tests.support.faults import steps_in
@@ -246,3 +247,17 @@ def on_a_device(rank, directory):
 def test_parameters_on_a_device(tmp_path):
     run_on_cuda(1, on_a_device, tmp_path)
     assert (steps_in(tmp_path), diverged_steps(tmp_path)) == ([1, 2], [2])
+
+
+@pytest.mark.parametrize("name, index", [("0", -1), ("1", 0), ("1", 4), ("1", 5), ("1", -1), ("2", 0), ("2", -1)])
+def test_the_parameter_is_named_on_either_side_of_a_windows_edge(tmp_path, name, index):
+    per_window = WINDOW // 4
+    model = nn.ParameterList(torch.zeros(size) for size in (per_window - 5, per_window + 9, 7))
+    with CheckpointManager(tmp_path, {"model": model}) as manager:
+        manager.resume()
+        manager.save(1, blocking=True)
+        model[int(name)].data[index] = math.nan
+        with pytest.raises(DivergedError) as raised:
+            manager.save(2)
+            manager.wait()
+    assert raised.value.parameters == (f"model/{name}",)
