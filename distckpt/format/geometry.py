@@ -70,7 +70,19 @@ class Boxes:
     boxes: tuple[Box, ...]
 
 
-def cell_count(grid: Grid | Boxes) -> int:
+@dataclass(frozen=True)
+class FlatGrid:
+    """Cuts the flattened tensor as `torch.chunk` does. Its cells are boxes of that, with one dimension."""
+
+    flat: int  # parts
+
+
+AnyGrid = Grid | Boxes | FlatGrid
+
+
+def cell_count(grid: AnyGrid) -> int:
+    if isinstance(grid, FlatGrid):
+        return grid.flat
     return len(grid.boxes) if isinstance(grid, Boxes) else prod(parts for _, parts in grid)
 
 
@@ -81,7 +93,9 @@ def _part(box: Box, dim: int, parts: int, index: int) -> Box:
     return box.along(dim, box.offsets[dim] + start, min(chunk, size - start))
 
 
-def cell_box(shape: Shape, grid: Grid | Boxes, cell: int) -> Box:
+def cell_box(shape: Shape, grid: AnyGrid, cell: int) -> Box:
+    if isinstance(grid, FlatGrid):
+        return _cell_of_grid((prod(shape),), ((0, grid.flat),), cell)
     return grid.boxes[cell] if isinstance(grid, Boxes) else _cell_of_grid(shape, grid, cell)
 
 

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 from distckpt.errors import CheckpointError, CorruptCheckpointError
 from distckpt.format.dtypes import ITEM_SIZES as ITEM_SIZES
-from distckpt.format.geometry import Boxes, Grid, Shape, cell_box, cell_count
+from distckpt.format.geometry import AnyGrid, Boxes, Shape, cell_box, cell_count
 from distckpt.format.nodes import Node
 from distckpt.format.schema import Json, parse, plain_float
 from distckpt.format.script import ScriptRecord
@@ -32,7 +32,7 @@ class TensorRecord(NamedTuple):
 class Layout(NamedTuple):
     """How tensors are stored. Each cell of each version is one *variant*, numbered version * cells + cell."""
 
-    grid: Grid | Boxes
+    grid: AnyGrid
     versions: tuple[tuple[int, ...], ...]  # the ranks that held each version; one version unless they differed
 
 
@@ -238,7 +238,7 @@ class Manifest:
 def dump_manifest(manifest: Manifest, version: int = 1, **encoded: Json) -> bytes:
     """`version` must hold every rank's trees. `encoded` takes the place of the fields whose text is at hand."""
     fields = {name: getattr(manifest, name) for name in Manifest.__dataclass_fields__}
-    if any(isinstance(layout.grid, Boxes) for layout in manifest.layouts):
+    if not all(isinstance(layout.grid, tuple) for layout in manifest.layouts):
         version = max(version, 3)
     raw = seal("distckpt", {**fields, **encoded, "commit": manifest.commit.plain()}, version)
     if len(raw) > MAX_MANIFEST_BYTES:
@@ -270,7 +270,9 @@ def parse_manifest(raw: bytes) -> Manifest:
         if isinstance(grid, Boxes):
             if len(versions) != 1 or not grid.boxes or not all(all(box.sizes) for box in grid.boxes):
                 raise ValueError("a list of boxes is empty, or has an empty box, or has not one version")
-        elif len(grid) > MAX_DIMENSIONS or not 0 < cell_count(grid) * len(versions) <= manifest.commit.world_size:
+        elif isinstance(grid, tuple) and len(grid) > MAX_DIMENSIONS:
+            raise ValueError("a layout has too many cuts")
+        elif not 0 < cell_count(grid) * len(versions) <= manifest.commit.world_size:
             raise ValueError("a layout has no variants, or more than there were ranks")
     needed, tiled = 0, set()
     for name, dtype, shape, layout in manifest.tensors:
@@ -281,7 +283,7 @@ def parse_manifest(raw: bytes) -> Manifest:
             if (shape, layout) not in tiled and find_flaw(shape, grid.boxes):
                 raise ValueError(f"the boxes of the tensor {name!r} do not make it up")
             tiled.add((shape, layout))
-        elif grid and max(grid)[0] >= len(shape):
+        elif isinstance(grid, tuple) and grid and max(grid)[0] >= len(shape):
             raise ValueError(f"the tensor {name!r} is cut along a dimension that it lacks")
         needed += prod(shape) * ITEM_SIZES[dtype] * len(versions)
     if needed != sum(shard.data_size for shard in manifest.shards if shard.runs):

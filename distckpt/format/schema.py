@@ -54,6 +54,15 @@ def _record(kind: Any, fields: Mapping[str, Callable[[Any], Any]], optional: set
     return kind(**{name: field(value.get(name)) for name, field in fields.items() if name not in absent})
 
 
+def _optional(parser: Callable[[Any], Any], value: Any) -> Any:
+    return None if value is None else parser(value)
+
+
+def _one_of(usual: Callable[[Any], Any], records: Mapping[str, Callable[[Any], Any]], value: Any) -> Any:
+    """Each record is known by its first field."""
+    return next((parser for field, parser in records.items() if type(value) is dict and field in value), usual)(value)
+
+
 @cache
 def _parser(kind: Any) -> Callable[[Any], Any]:
     origin, arguments = typing.get_origin(kind), typing.get_args(kind)
@@ -64,11 +73,10 @@ def _parser(kind: Any) -> Callable[[Any], Any]:
     if kind in (int, str, bool):
         return partial(_expect, kind)
     if origin in (types.UnionType, typing.Union):
-        first, second = arguments  # the second is None, or a record where the first is none
-        usual, other = _parser(first), None if second is types.NoneType else _parser(second)
-        if other:
-            return lambda value: other(value) if type(value) is dict else usual(value)
-        return lambda value: None if value is None else usual(value)
+        usual, *others = arguments
+        if others == [types.NoneType]:
+            return partial(_optional, _parser(usual))
+        return partial(_one_of, _parser(usual), {dataclasses.fields(each)[0].name: _parser(each) for each in others})
     if origin is dict:
         item = _parser(arguments[1])
         return lambda value: {key: item(each) for key, each in _expect(dict, value).items()}

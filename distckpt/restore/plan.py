@@ -9,7 +9,7 @@ from operator import or_
 from typing import NamedTuple
 
 from distckpt.comm.ranks import Ranks, has, members
-from distckpt.format.geometry import Box, Shape, cell_box, cell_count, cells_touching
+from distckpt.format.geometry import AnyGrid, Box, FlatGrid, Shape, cell_count, cells_touching
 from distckpt.format.manifest import ITEM_SIZES, Manifest
 from distckpt.format.shard import BLOCK, CHUNK, blocks_in
 
@@ -36,25 +36,38 @@ class Transfer(NamedTuple):
     receivers: Ranks  # may include the reader
 
 
+class _InCell(NamedTuple):
+    """The elements of a cell, from `start` to `stop`, among which are those of a wanted box."""
+
+    number: int
+    elements: int  # of the whole cell
+    start: int
+    stop: int
+    box: Box  # the cell, or the whole tensor if the cell is no box of it
+    skipped: int  # the elements of `box` that come before the cell
+
+
+def _in_cells(shape: Shape, grid: AnyGrid, wanted: Box) -> Iterator[_InCell]:
+    if not isinstance(grid, FlatGrid):
+        for number, cell in cells_touching(shape, grid, wanted):
+            if part := cell.overlap(wanted):
+                yield _InCell(number, prod(cell.sizes), *part.seen_from(cell.offsets).span(cell.sizes), cell, 0)
+    elif all(wanted.sizes):
+        start, stop = wanted.span(shape)
+        for each in _in_cells((prod(shape),), ((0, grid.flat),), Box((start,), (stop - start,))):
+            yield each._replace(box=Box.whole(shape), skipped=each.box.offsets[0])
+
+
 def find_extents(manifest: Manifest, wanted: Iterable[tuple[int, int, Box]]) -> dict[int, list[ReadExtent]]:
     """For each (record, version, box), where its bytes are. By shard, in order."""
     extents: dict[int, list[ReadExtent]] = {}
-    cells: dict[tuple[Shape, int, Box], list[tuple[int, Box, int, int, int]]] = {}
+    cells: dict[tuple[Shape, int, Box], list[_InCell]] = {}
     for target, (record, version, box) in enumerate(wanted):
         _, dtype, shape, layout = manifest.tensors[record]
         grid, size = manifest.layouts[layout].grid, ITEM_SIZES[dtype]
         if (found := cells.get((shape, layout, box))) is None:
-            found = cells[shape, layout, box] = [
-                (
-                    number,
-                    cell_box(shape, grid, number),
-                    prod(cell.sizes),
-                    *part.seen_from(cell.offsets).span(cell.sizes),
-                )
-                for number, cell in cells_touching(shape, grid, box)
-                if (part := cell.overlap(box))
-            ]
-        for number, cell, elements, start, stop in found:
+            found = cells[shape, layout, box] = list(_in_cells(shape, grid, box))
+        for number, elements, start, stop, cell, skipped in found:
             for shard, segment in manifest.locate(
                 record, version * cell_count(grid) + number if version else number, elements
             ):
@@ -63,7 +76,7 @@ def find_extents(manifest: Manifest, wanted: Iterable[tuple[int, int, Box]]) -> 
                 if first < last:
                     offset += (first - begin) * size
                     extents.setdefault(shard, []).append(
-                        ReadExtent(offset, offset + (last - first) * size, target, first, cell)
+                        ReadExtent(offset, offset + (last - first) * size, target, skipped + first, cell)
                     )
     return {shard: sorted(found) for shard, found in extents.items()}
 

@@ -1,6 +1,6 @@
 """What the ranks tell each other about the tensors that they hold in pieces, and the check that replicas agree."""
 
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -36,7 +36,14 @@ class _Specs:
 
 @dataclass(frozen=True)
 class _Regions:
-    texts: Any  # one for each of the rank's specs
+    texts: Any
+
+
+@dataclass(frozen=True)
+class _RegionNumbers:
+    """For each of the rank's specs, which of its regions that has. Ranks that cut every tensor send the same."""
+
+    numbers: Any
 
 
 @dataclass(frozen=True)
@@ -89,7 +96,7 @@ class PiecedTensors:
 
         def messages() -> list[object]:
             texts = [regions_text(_region_of(captured.leaves[i], unusual) for i in each) for each in own.values()]
-            return [_Specs(list(own)), _Regions(texts), _Ties(captured.tied_pieces)]
+            return [_Specs(list(own)), *_region_messages(own, texts), _Ties(captured.tied_pieces)]
 
         gathered = group.all_gather("describe pieces", messages)
         ties = {name: first for each in gathered.distinct(_Ties) for name, first in each.names.items()}
@@ -157,13 +164,25 @@ def _region_of(leaf: Leaf, unusual: Mapping[str, Collection[UnevenCell]]) -> Reg
     return uneven.own_box(leaf.name, tuple(leaf.shape), held, unusual.get(leaf.name, ())).simplest_in(leaf.shape)
 
 
+def _region_messages(specs: Iterable[Spec], texts: Iterable[str]) -> list[object]:
+    """Tensors of one shape mostly have the same region, which then travels once."""
+    found: dict[tuple[object, str], int] = {}
+    numbers = [found.setdefault((spec[2], text), len(found)) for spec, text in zip(specs, texts, strict=True)]
+    return [_Regions([text for _, text in found]), _RegionNumbers(numbers)]
+
+
 def _holdings(gathered: Gathered) -> dict[Spec, list[Holding]]:
     held: dict[Spec, list[Holding]] = {}
-    regions = gathered.with_ranks(_Regions)
+    regions, numberings = gathered.with_ranks(_Regions), gathered.with_ranks(_RegionNumbers)
     for listed, with_specs in gathered.with_ranks(_Specs):
-        alike = [(each.texts, ranks & with_specs) for each, ranks in regions if ranks & with_specs]
-        for index, (name, dtype, shape) in enumerate(listed.specs):
-            held.setdefault((name, dtype, tuple(shape)), []).extend((texts[index], ranks) for texts, ranks in alike)
+        by_spec = [held.setdefault((name, dtype, tuple(shape)), []) for name, dtype, shape in listed.specs]
+        for numbering, with_numbers in numberings:
+            if not (senders := with_specs & with_numbers):
+                continue
+            alike = [[(text, ranks & senders) for text in each.texts] for each, ranks in regions if ranks & senders]
+            by_number = list(zip(*alike, strict=True))
+            for holdings, number in zip(by_spec, numbering.numbers, strict=True):
+                holdings += by_number[number]
     return held
 
 

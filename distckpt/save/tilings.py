@@ -1,7 +1,7 @@
 """How the ranks' pieces make up each tensor, and how that is stored. Pure functions of plain data.
 
-Pieces that a grid describes are stored as its cells, and ranges as runs in the one cell of the whole tensor. Only other
-boxes need a list of their own, and so version 3 of the format.
+Pieces that a grid describes are stored as its cells, and ranges as runs in the one cell of the whole tensor. Version 3
+of the format is only for other boxes, which need a list, and for many even ranges, which are cells of a flat grid.
 """
 
 import json
@@ -12,13 +12,27 @@ from typing import NamedTuple
 
 from distckpt.comm.ranks import Ranks, describe, has
 from distckpt.errors import UnsupportedValueError
-from distckpt.format.geometry import Box, Boxes, Grid, Range, Region, Shape, boxes_of_range, cell_box, cell_count
+from distckpt.format.geometry import (
+    AnyGrid,
+    Box,
+    Boxes,
+    FlatGrid,
+    Grid,
+    Range,
+    Region,
+    Shape,
+    boxes_of_range,
+    cell_box,
+    cell_count,
+)
 from distckpt.format.schema import to_json
 from distckpt.format.tiling import find_flaw
 
 Spec = tuple[str, str, Shape]  # name, dtype, shape
 # The regions that some ranks hold of one tensor, as from `regions_text`. Very many are equal, and are parsed once.
 Holding = tuple[str, Ranks]
+# Without cells each range is a run of its own in the manifest. Under ZeRO-3 those number tensors x ranks.
+FEW_RANGES = 8
 
 
 class CellStretch(NamedTuple):
@@ -41,7 +55,7 @@ class InPiece(NamedTuple):
 class Tiling:
     """It serves all tensors of one shape that the ranks hold in the same way."""
 
-    grid: Grid | Boxes
+    grid: AnyGrid
     ranks: Ranks  # with those whose pieces are empty
     holders: dict[CellStretch, Ranks]
     origins: list[tuple[Ranks, InPiece]]
@@ -54,7 +68,7 @@ class Tiling:
 class TiledGroup:
     """Tensors in pieces that share a layout."""
 
-    grid: Grid | Boxes
+    grid: AnyGrid
     ranks: Ranks
     tensors: list[tuple[Spec, Tiling]]
 
@@ -102,10 +116,15 @@ def _tile(shape: Shape, holdings: Sequence[Holding]) -> Tiling:
     boxes = {region: list(_boxes_in(region, shape)) for region in holders}
     listed = sorted((box, holders[region]) for region, found in boxes.items() for box in found)
     _check(shape, listed)
-    grid: Grid | Boxes | None = _grid_of(shape, [box for box, _ in listed], everyone.bit_count())
+    grid: AnyGrid | None = _grid_of(shape, [box for box, _ in listed], everyone.bit_count())
     stretches: dict[Region, list[CellStretch]]
-    if grid is None and all(isinstance(region, Range) for region in holders):
-        grid, stretches = (), {region: [CellStretch(0, *region)] for region in holders if isinstance(region, Range)}
+    ranges = sorted(region for region in holders if isinstance(region, Range))
+    if grid is None and len(ranges) == len(holders):
+        if FEW_RANGES < len(ranges) <= everyone.bit_count() and _are_chunks(ranges):
+            grid = FlatGrid(len(ranges))
+            stretches = {each: [CellStretch(cell, 0, each.stop - each.start)] for cell, each in enumerate(ranges)}
+        else:
+            grid, stretches = (), {each: [CellStretch(0, *each)] for each in ranges}
     else:
         grid = Boxes(tuple(box for box, _ in listed)) if grid is None else grid
         cells = {cell_box(shape, grid, cell): cell for cell in range(cell_count(grid))}
@@ -143,6 +162,12 @@ def _check(shape: Shape, boxes: Sequence[tuple[Box, Ranks]]) -> None:
         )
     holders = " and ".join(f"one of {describe(boxes[index][1])}" for index in flaw.boxes[:2])
     raise UnsupportedValueError(f"overlap without being the same part: {where} is in {holders}")
+
+
+def _are_chunks(ranges: Sequence[Range]) -> bool:
+    """Whether `torch.chunk` would cut a flat tensor into these ranges, which are in order and make it up."""
+    size = -(-ranges[-1].stop // len(ranges))
+    return all(each.start == index * size for index, each in enumerate(ranges))
 
 
 def _grid_of(shape: Shape, boxes: Sequence[Box], most: int) -> Grid | None:

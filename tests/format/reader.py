@@ -1,6 +1,7 @@
 """A reader written from docs/format.md alone. It imports nothing of distckpt, torch or NumPy."""
 
 import json
+import math
 
 import xxhash
 from safetensors import deserialize
@@ -21,8 +22,16 @@ def item_size(dtype):
     return max(int(bits or 8) // 8, 1)
 
 
+def count_cells(grid):
+    if isinstance(grid, dict):
+        return grid.get("flat") or len(grid["boxes"])
+    return math.prod(parts for _, parts in grid)
+
+
 def positions(shape, grid, cell):
     """Where the elements of a cell, in row-major order, are in the whole tensor."""
+    if "flat" in grid:
+        return positions([math.prod(shape)], [[0, grid["flat"]]], cell)
     ranges, digits = [range(size) for size in shape], []
     if isinstance(grid, dict):
         ranges, grid = [range(at, at + size) for at, size in zip(*grid["boxes"][cell], strict=True)], []
@@ -57,10 +66,8 @@ class Reader:
     def _place(self, data, variant, first, start, last, stop, offset):
         for index in range(first, last + 1):
             _, dtype, shape, layout = self.manifest["tensors"][index]
-            grid, cells, size = self.manifest["layouts"][layout][0], 1, item_size(dtype)
-            for _, parts in [(None, len(grid["boxes"]))] if isinstance(grid, dict) else grid:
-                cells *= parts
-            version, cell = divmod(variant, cells)
+            grid, size = self.manifest["layouts"][layout][0], item_size(dtype)
+            version, cell = divmod(variant, count_cells(grid))
             elements = self._bytes.setdefault((index, version), {})
             wanted = slice(start if index == first else 0, stop if index == last else None)
             for position in positions(shape, grid, cell)[wanted]:

@@ -15,6 +15,7 @@ import distckpt
 from distckpt import Piece
 from distckpt.cli import run as run_command
 from distckpt.publish import export
+from distckpt.save import tilings
 from distckpt.save.copies import ShardCopy
 from distckpt.tensors import sharding
 from tests.format.reader import Reader
@@ -67,13 +68,21 @@ def in_both_formats(rank, root):
     saves_as(root / "boxes", 1, rank, 3, kinds=("boxes", "mixed"), count=40)
     columns = torch.arange(12.0).view(2, 6)[:, 2 * rank : 2 * rank + 2]
     save(root / "grid", {"dict": {"t": Piece(columns, (2, 6), offsets=(0, 2 * rank))}})
+    tilings.FEW_RANGES = 1
+    saves_as(root / "flat", 1, rank, 3, kinds=("chunks",), count=82)
+    loads_as(root / "flat", 2, rank, 3)
+
+    ranges = {str(i): Piece(torch.ones(4 - rank // 2 * 2), (2, 5), start=4 * rank) for i in range(50)}
+    save(root / "zero3", {"dict": ranges})
 
 
-def test_only_odd_boxes_need_format_3_and_the_page_describes_them(tmp_path):
+def test_only_odd_boxes_and_many_ranges_need_format_3_and_the_page_describes_them(tmp_path):
     run_ranks(3, in_both_formats, tmp_path)
-    assert [version_of(tmp_path / name) for name in ("ranges", "grid", "boxes")] == [1, 1, 3]
-    expected = originals(40)
-    for name in "ranges", "boxes":
+    assert [version_of(tmp_path / name) for name in ("ranges", "grid", "boxes", "flat")] == [1, 1, 3, 3]
+    shards = Reader(tmp_path / "zero3" / "step-00000001").manifest["shards"]
+    assert sum(len(shard["runs"]) for shard in shards) < 15  # a few for each rank, and not one for each tensor
+    for name, count in ("ranges", 40), ("boxes", 40), ("flat", 82):
+        expected = originals(count)
         found = Reader(tmp_path / name / "step-00000001").entry("dict")
         for key, tensor in expected.items():
             assert found[key][2] == tensor.reshape(-1).view(torch.uint8).numpy().tobytes()
