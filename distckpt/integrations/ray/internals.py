@@ -58,13 +58,40 @@ def calls_after_training_function() -> list[Callable[[], None]]:
     return calls
 
 
+def count_as_success(stop: SystemExit) -> None:
+    """If the training function ends with `stop`, Ray takes it to have returned. Any other error stays a failure."""
+    runner = get_train_context().execution_context.training_thread_runner
+    get_error = runner.get_error
+
+    def get_other_error() -> BaseException | None:
+        error = get_error()
+        return None if getattr(error, "_base_exc", None) is stop else error
+
+    runner.get_error = get_other_error
+
+
+def forbid_restart_after_exit() -> None:
+    """If a training function ends with a SystemExit, the run fails at once, whatever `max_failures` allows."""
+
+    def forbid(controller: Any) -> None:
+        policy = controller._failure_policy
+        is_retryable = policy._is_retryable_error
+
+        def is_retryable_and_no_exit(error: Exception) -> bool:
+            failures = getattr(error, "worker_failures", {}).values()
+            return is_retryable(error) and not any(isinstance(each, SystemExit) for each in failures)
+
+        policy._is_retryable_error = is_retryable_and_no_exit
+
+    _call_in_controller(forbid)
+
+
 def withdraw_checkpoints(prefix: str, staying: Collection[str]) -> list[str]:
     """Take the paths with `prefix` off Ray's list, except `staying` and the latest. Returns them, for deletion.
 
     Ray refuses to restart a run whose list names a path that is gone, so the list is stored first.
     """
 
-    # A nested function travels by value, so the controller's node needs no distckpt.
     def withdraw(controller: Any) -> list[str]:
         listing = controller._checkpoint_manager
         gone = [
@@ -80,4 +107,9 @@ def withdraw_checkpoints(prefix: str, staying: Collection[str]) -> list[str]:
             listing._write_state_to_storage()
         return [result.checkpoint.path for result in gone]
 
-    return list(ray.get(get_train_context().controller_actor.__ray_call__.remote(withdraw)))
+    return list(_call_in_controller(withdraw))
+
+
+def _call_in_controller(function: Callable[[Any], object]) -> Any:
+    """Give it a nested function, which travels by value, so that the controller's node needs no distckpt."""
+    return ray.get(get_train_context().controller_actor.__ray_call__.remote(function))

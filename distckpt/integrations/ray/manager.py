@@ -80,7 +80,8 @@ class RayCheckpointManager(distckpt.CheckpointManager):
             self._before_save()
         try:
             pending = super().maybe_save(step, metrics=metrics)
-        except distckpt.Preempted:
+        except distckpt.Preempted as stop:
+            self._prevent_restart(stop)
             self._report_all()
             raise
         if pending:
@@ -132,10 +133,17 @@ class RayCheckpointManager(distckpt.CheckpointManager):
             users_callback(event)
 
     def _answer_preemption_notice(self) -> None:
-        """Save and go on, as Ray asks. It restarts a run that loses its node, but takes a stop for a failure."""
+        """Save and go on, as Ray asks. It restarts a run that loses its node."""
         if self._handover and (notice := internals.preemption_notice()) != self._preemption_notice:
             self._preemption_notice = notice
             self._handover.submit(partial(request_save, self._setup.directory))
+
+    def _prevent_restart(self, stop: distckpt.Preempted) -> None:
+        """Ray takes any exception for a crash. As with the exit status, only a stop on request is a success."""
+        if stop.reason == "request":
+            internals.count_as_success(stop)
+        elif stop.reason == "deadline" and self._handover:
+            internals.forbid_restart_after_exit()
 
     def _before_save(self) -> None:
         """The next commit may prune the last, so Ray's folder for that must be whole."""

@@ -1,4 +1,4 @@
-"""Real runs of Ray Train. Each takes many seconds to start, so each has several cases."""
+"""Real runs of Ray Train. Each takes seconds to start, so each has several cases."""
 
 import threading
 import time
@@ -13,7 +13,8 @@ from torch.distributed.fsdp import fully_shard
 
 import distckpt
 from distckpt.integrations.ray import CheckpointManager
-from distckpt.storage import LocalStorage
+from distckpt.run import requests
+from distckpt.storage import LocalStorage, open_storage
 from tests.frameworks.ray import job
 from tests.frameworks.ray.cluster import S3_PORT
 from tests.frameworks.ray.job import STEPS, fit, listed, rank, steps_in, weights, weights_in
@@ -141,6 +142,44 @@ def eventful_loop():
     train_step(state)
     manager.maybe_save(step + 1)
     return step + 1
+
+
+def test_ray_restarts_no_run_that_a_request_or_a_deadline_has_stopped(cluster, tmp_path):
+    cluster.call(stopped, tmp_path)
+
+
+def stopped(folder):
+    result = fit(asked_to_stop, folder, folder, failures=2)
+    first, second = listed(result)
+    assert job.noted(folder / "resumed") == [0, first]
+
+    with pytest.raises(train.WorkerGroupError, match="stopped: deadline"):
+        fit(out_of_time, folder, folder, failures=1)
+    assert job.noted(folder / "resumed") == [0, first, second]
+    assert listed(train.Result.from_path(result.path)) == [first, second, second + 1]
+
+
+def asked_to_stop(folder):
+    """The first attempt fails in its handler of the stop, which is a crash like any other."""
+    with CheckpointManager(job.new_state()) as manager:
+        job.note(folder / "resumed", done := manager.resume())
+        manager.maybe_save(done + 1)
+        if rank() == 0:
+            requests.post(open_storage(folder / "job" / "distckpt"), "stop")
+        try:
+            for step in range(done + 2, done + 3000):
+                time.sleep(0.01)
+                manager.maybe_save(step)
+        except distckpt.Preempted:
+            assert done, "a fault in the handler"
+            raise
+    pytest.fail("the request was not served")
+
+
+def out_of_time(folder):
+    with CheckpointManager(job.new_state(), deadline=timedelta(seconds=1)) as manager:
+        job.note(folder / "resumed", done := manager.resume())
+        manager.maybe_save(done + 1)
 
 
 def test_local_disks_in_front_of_a_bucket_and_the_bucket_alone(cluster, tmp_path):
