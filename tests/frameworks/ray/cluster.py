@@ -15,6 +15,7 @@ from pathlib import Path
 
 import pytest
 
+from tests.frameworks.ray import forking
 from tests.support.network import ENVIRONMENT
 from tests.support.s3 import client_environment
 
@@ -52,6 +53,7 @@ class IsolatedCluster:
             "RAY_USAGE_STATS_ENABLED": "0",
             "RAY_TRAIN_HEALTH_CHECK_INTERVAL_S": "0.05",
             "RAY_TRAIN_WORKER_GROUP_START_TIMEOUT_S": "300",
+            "RAY_worker_niceness": "0",  # at Ray's 15, workers starve on a busy machine
             "RAY_TRAIN_ENABLE_PREEMPTION_WATCHER": "0",  # an actor less to start
         }
         with theirs, self._log.open("w") as log:
@@ -83,6 +85,7 @@ def drive(link):
     assert [name for _, name in socket.if_nameindex() if _is_up(name)] == ["lo"]
     import ray
 
+    forking.start_server("ray.data", "ray.train.torch", "ray.tune", "tests.support.preload")
     ray.init(num_cpus=3, include_dashboard=False, object_store_memory=80 << 20, _node_ip_address="127.0.0.1")
     while True:
         try:
