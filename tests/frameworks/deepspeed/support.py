@@ -2,17 +2,43 @@
 
 import logging
 import os
+from types import SimpleNamespace
 
+import cpuinfo
 import deepspeed
 import torch
 import torch.distributed as dist
 from deepspeed.accelerator import get_accelerator
+from deepspeed.ops.adam import cpu_adam, fused_adam
 from deepspeed.utils import logger, safe_get_full_fp32_param, safe_get_full_optimizer_state
 from torch import nn
 
 logger.setLevel(logging.ERROR)
 deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False  # or it compiles an all-reduce of its own
 type(get_accelerator()).is_fp16_supported = lambda _: True  # it asks for a CPU that is fast at it
+
+
+class AdamKernels:
+    """AdamW in torch, in place of the kernels that DeepSpeed would compile. Its optimizers' own code runs as it is."""
+
+    create_adam = destroy_adam = adam_copy_supported = adam_grad_scale_supported = staticmethod(lambda *_: False)
+
+    @staticmethod
+    def adam_update(_id, count, lr, beta1, beta2, eps, decay, _corrects, weight, gradient, mean, square):
+        mean.lerp_(gradient, 1 - beta1)
+        square.lerp_(gradient.square(), 1 - beta2)
+        weight.mul_(1 - lr * decay).addcdiv_(
+            mean / (1 - beta1**count), (square / (1 - beta2**count)).sqrt() + eps, value=-lr
+        )
+
+    @classmethod
+    def multi_tensor_adam(cls, _chunk, _flag, tensors, lr, beta1, beta2, eps, count, _mode, corrects, decay):
+        for gradient, weight, mean, square in zip(*tensors, strict=True):
+            cls.adam_update(0, count, lr, beta1, beta2, eps, decay, corrects, weight, gradient, mean, square)
+
+
+cpu_adam.CPUAdamBuilder = fused_adam.FusedAdamBuilder = lambda: SimpleNamespace(load=AdamKernels)
+cpuinfo.get_cpu_info = dict  # DeepSpeedCPUAdam asks for the vendor, which takes a second each time
 
 
 def join():
@@ -88,7 +114,7 @@ def build(name, seed=0, *, model=Net, optimizer=torch.optim.AdamW, lr=1e-2, **mo
     torch.manual_seed(seed)
     with deepspeed.zero.Init(config_dict_or_path=config, enabled="init" in name.split("-")):
         module = model()
-    # The real one needs a compiler. The engine wraps an optimizer of that class in a way of its own.
+    # The engine wraps an optimizer of that class in a way of its own.
     deepspeed.runtime.engine.FusedAdam = optimizer if "fused" in name.split("-") else deepspeed.ops.adam.FusedAdam
     inner = optimizer(groups_of(module), lr=lr)
     scheduler = None if "scheduler" in config else schedule(inner)
