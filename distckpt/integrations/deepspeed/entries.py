@@ -71,6 +71,7 @@ class EngineProgress(OptionalState):
 
     def state_dict(self) -> dict[str, Any]:
         state = {name: getattr(self._engine, name) for name in internals.COUNTERS}
+        state["gradient_accumulation_steps"] = self._engine.gradient_accumulation_steps()
         state["loss_scaler"] = internals.dynamic_loss_scale(self._engine)
         if scaler := internals.autocast_scaler(self._engine):
             state["autocast_scaler"] = scaler.state_dict()
@@ -80,8 +81,9 @@ class EngineProgress(OptionalState):
         engine = self._engine
         for name in state.keys() & internals.COUNTERS:
             setattr(engine, name, state[name])
-        # This count tells the engine when to step. An accumulation begins now, perhaps of another length than before.
-        engine.micro_steps -= engine.micro_steps % engine.gradient_accumulation_steps()
+        # This count tells the engine when to step. It stays in line with the loop's, unless that rhythm has changed.
+        if (length := engine.gradient_accumulation_steps()) != state.get("gradient_accumulation_steps"):
+            engine.micro_steps -= engine.micro_steps % length
         internals.set_dynamic_loss_scale(engine, state.get("loss_scaler", {}))
         if (scaler := internals.autocast_scaler(engine)) and state.get("autocast_scaler"):
             scaler.load_state_dict(state["autocast_scaler"])

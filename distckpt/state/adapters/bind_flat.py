@@ -7,7 +7,7 @@ import torch
 
 from distckpt.format.nodes import Node
 from distckpt.state.flat import Slice
-from distckpt.state.optim import gradients
+from distckpt.state.optim import adams, gradients
 from distckpt.state.optim.flat import FlatOptimizerView, is_per_element
 from distckpt.state.placement import beside
 from distckpt.state.plan import Finish, LoadPlan, nothing
@@ -34,13 +34,18 @@ def bind_flat_state(
     names = {each: name for name, each in view.sliced.items() if name in nodes}
     saved = {each: items_of(nodes[name]) or {} for each, name in names.items()}
     per_element = _keys_per_element(plan, saved)
+    casts = adams.needs_dtype_of_parameter(view.inner)
     steps: dict[torch.Tensor, Finish] = {}
     for flat, slices in view.slices.items():
         if not (own := {each: saved[each] for each in slices if saved.get(each)}):
             continue
         keys = dict.fromkeys(key for state in own.values() for key in state)
         present = view.inner.state.get(flat, {})
-        moments = {key: _bind_moment(plan, own, key, present.get(key), required) for key in keys if key in per_element}
+        moments = {
+            key: _bind_moment(plan, own, key, present.get(key), required=required, casts=casts)
+            for key in keys
+            if key in per_element
+        }
         numbers = []
         for each, state in own.items():
             name = names[each]
@@ -69,7 +74,7 @@ def bind_flat_gradients(
     for name, each in view.sliced.items():
         if each.count and dense_name(summed.get(keys[name])):
             by_flat.setdefault(each.flat, {})[each] = {"grad": summed[keys[name]]}
-    builders = {flat: _bind_moment(plan, saved, "grad", None, True) for flat, saved in by_flat.items()}
+    builders = {flat: _bind_moment(plan, saved, "grad", None) for flat, saved in by_flat.items()}
     was_pending = gradients.backlog().is_pending(view.optimizer)
 
     def finish() -> None:
@@ -91,13 +96,18 @@ def _keys_per_element(plan: LoadPlan, saved: SavedState) -> set[Any]:
     return fitting - others
 
 
-def _bind_moment(plan: LoadPlan, saved: SavedState, key: Any, present: Any, required: bool) -> Finish:
-    """`saved` is that of one flat buffer, and `present` what its state has under `key` now."""
+def _bind_moment(
+    plan: LoadPlan, saved: SavedState, key: Any, present: Any, *, required: bool = True, casts: bool = False
+) -> Finish:
+    """`saved` is that of one flat buffer, and `present` what its state has under `key` now.
+
+    With `casts` the moment gets the buffer's dtype, even if it was saved in a wider one.
+    """
     stored = {each: name for each, state in saved.items() if (name := dense_name(state.get(key)))}
     first, name = next(iter(stored.items()))
     dtype = DTYPES[plan.targets.record(name).dtype]
     if dtype.is_floating_point:  # the moments of a model in 16 bits may come to master weights
-        dtype = torch.promote_types(dtype, first.flat.dtype)
+        dtype = first.flat.dtype if casts else torch.promote_types(dtype, first.flat.dtype)
     if is_per_element(present, first.flat) and present.dtype == dtype:
         moment = present
     else:

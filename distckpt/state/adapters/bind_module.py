@@ -28,7 +28,9 @@ def frozen_keys(plan: LoadPlan, path: str) -> dict[str, str]:
 
 
 def check_loadable(view: ModuleView) -> None:
-    if not isinstance(view, FlatModuleView) and deepspeed.has_masters_elsewhere(view.parameters.values()):
+    if isinstance(view, FlatModuleView):
+        return
+    if deepspeed.has_masters_elsewhere(view.modules.values(), view.parameters.values()):
         raise UnsupportedValueError(deepspeed.DeepSpeed.refusal)
 
 

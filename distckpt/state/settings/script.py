@@ -167,6 +167,7 @@ def _align_rates(live: Live, loaded: Collection[str]) -> None:
         optimizer_is_loaded = id(driven[0].live) not in unloaded
         if (entry in loaded) != optimizer_is_loaded:
             schedules.run_to_position(scheduler, path, driven)
+            deepspeed.reapply_schedule(scheduler, even_at_start=True)
 
 
 def _recorded(plan: LoadPlan, kind: str, entry: str | None = None) -> list[ScriptRecord]:

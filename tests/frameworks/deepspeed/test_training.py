@@ -1,5 +1,6 @@
 """What happens in the course of a DeepSpeed job: accumulations, rollbacks, divergence, new settings and snapshots."""
 
+import copy
 import traceback
 from functools import partial
 
@@ -12,7 +13,7 @@ import distckpt
 from distckpt import CheckpointManager, Keep, UnsupportedValueError
 from distckpt.integrations.deepspeed import state_of
 from distckpt.state.capture import capture
-from tests.frameworks.deepspeed.support import build, config_of, join, step, whole_state, working_weights
+from tests.frameworks.deepspeed.support import Net, build, config_of, join, step, whole_state, working_weights
 from tests.support.ranks import run_ranks
 
 ACCUMULATING = (
@@ -74,7 +75,17 @@ def a_job_that_ends_inside_an_accumulation_keeps_its_weights(name, folder):
     with CheckpointManager(folder, state_of(other)) as manager:
         assert manager.resume() == 4
     assert_equal(whole_state(other), whole_state(engine))
-    assert other.micro_steps == 3
+    assert other.micro_steps == 4
+    for number in range(5, 10):
+        step(other)
+        assert other.global_steps == number // 3
+        assert state_of(other)["model"].is_accumulating() == bool(number % 3)
+    assert all(each.isfinite().all() for each in whole_state(other).values())
+
+    longer = build(name, gradient_accumulation_steps=5)
+    with CheckpointManager(folder, state_of(longer)) as manager:
+        manager.resume()
+    assert longer.micro_steps == 0
 
 
 def a_divergence_is_raised_and_the_job_goes_back(name, folder):
@@ -116,6 +127,24 @@ def a_new_rate_in_the_config_is_taken(name, folder):
                 manager.save(number + 1)
         rates.append(engine.get_lr()[0])
     assert rates[1] == pytest.approx(5 * rates[0])
+
+    engine = engine_with(0.01)
+    with CheckpointManager(folder, state_of(engine)) as manager:
+        manager.resume(skip=["scheduler"])
+    assert engine.get_lr() == [0, 0]  # the warmup begins anew
+
+
+def moments_take_the_dtype_of_master_weights_in_16_bits(name, folder):
+    engine = build(name)
+    step(engine)
+    distckpt.save_checkpoint(folder, state_of(engine))
+    other = build(name, bf16={"enabled": True, "bf16_master_weights_and_grads": True, "bf16_optimizer_states": True})
+    distckpt.load_checkpoint(folder, state_of(other))
+    saved, loaded = (
+        each.state[each.param_groups[0]["params"][0]] for each in (engine.basic_optimizer, other.basic_optimizer)
+    )
+    assert_equal(loaded["exp_avg"], saved["exp_avg"].bfloat16())
+    step(other)
 
 
 def the_mirror_stands_in_for_the_directory(name, folder):
@@ -187,6 +216,17 @@ def the_engine_itself_is_told_of_state_of(name, folder):
         state_of(engine.module)
 
 
+def a_module_without_master_weights_takes_a_load(name, folder):
+    """A copy, as for an average, keeps the engine's hooks."""
+    engine = build(name)
+    distckpt.save_checkpoint(folder, state_of(engine))
+    copied = copy.deepcopy(build(name, seed=1).module)
+    without_optimizer = deepspeed.initialize(model=Net(), config=config_of(name))[0].module
+    for module in (copied, without_optimizer):
+        distckpt.load_weights(module, folder)
+        assert_equal(module.state_dict(), engine.module.state_dict())
+
+
 def what_cannot_be_saved_is_refused_by_name(name, folder):
     join()
     config = config_of(name, optimizer={"type": "AdamW", "params": {"torch_adam": True}})
@@ -210,14 +250,16 @@ CASES = {
     for scenario, names in {
         a_save_waits_for_the_step_and_a_rollback_drops_what_was_summed: ACCUMULATING,
         a_loop_may_set_the_boundaries_itself: ("z2-bf16-gas3", "z3-bf16-gas3"),
-        a_job_that_ends_inside_an_accumulation_keeps_its_weights: ["z2-bf16-gas3"],
+        a_job_that_ends_inside_an_accumulation_keeps_its_weights: ("z2-bf16-offload-gas3", "z3-bf16-gas3"),
         a_divergence_is_raised_and_the_job_goes_back: ZERO,
         a_new_rate_in_the_script_is_taken: ("z0-bf16", *ZERO),
         a_new_rate_in_the_config_is_taken: ZERO,
+        moments_take_the_dtype_of_master_weights_in_16_bits: ["z2-bf16"],
         the_mirror_stands_in_for_the_directory: ["z3-bf16"],
         an_overlapped_save_holds_its_own_step: ("z2-bf16-offload", "z3-fp32"),
         state_that_is_not_per_element_is_refused_after_the_first_step: ["z2-bf16"],
-        the_engine_itself_is_told_of_state_of: ZERO,
+        the_engine_itself_is_told_of_state_of: ("z0-bf16", *ZERO),
+        a_module_without_master_weights_takes_a_load: ["z0-bf16"],
         a_parameter_outside_the_optimizer_does_not_hold_up_saves: ["z0-bf16"],
         a_checkpoint_from_before_the_first_step_has_no_moments: ZERO,
         what_cannot_be_saved_is_refused_by_name: ["z0-fp32"],
