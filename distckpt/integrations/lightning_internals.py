@@ -86,7 +86,8 @@ def restore_data_module_and_callbacks(trainer: Any, checkpoint: dict[str, Any]) 
 def restore_loops_and_precision(trainer: Any, checkpoint: dict[str, Any]) -> None:
     """For a checkpoint from between two batches or epochs, whose counters need none of a restart's corrections."""
     connector, epochs, batches = trainer._checkpoint_connector, trainer.fit_loop, trainer.fit_loop.epoch_loop
-    with _replaced(connector, _loaded_checkpoint=checkpoint):
+    # Lightning refuses a run that is past `max_epochs`, as it is for an early stage of a restarted script.
+    with _replaced(connector, _loaded_checkpoint=checkpoint), _replaced(epochs, max_epochs=-1):
         connector.restore_precision_plugin_state()
         connector.restore_loops()
     for loop in (epochs, batches, batches.val_loop, batches.automatic_optimization, batches.manual_optimization):

@@ -15,6 +15,7 @@ import lightning.pytorch as pl
 import pytest
 import torch
 from lightning.pytorch import callbacks
+from lightning.pytorch.cli import LightningCLI
 from lightning.pytorch.loggers import CSVLogger
 from lightning.pytorch.plugins.environments import SLURMEnvironment
 from lightning.pytorch.plugins.precision import MixedPrecision
@@ -135,6 +136,40 @@ def test_a_run_that_stopped_in_mid_epoch_or_inside_an_accumulation_is_extended_e
     replace(job, options=job.options | {"max_steps": 2}).fit_in(tmp_path)
     assert len(job.fit_in(tmp_path, Stopping(), seed=1).trained) == 4
     assert_continued(job.fit_in(tmp_path, seed=2), job.fit())
+
+
+def in_two_stages(*callbacks):
+    """Between two fits of one Trainer, the script prunes a layer and freezes another."""
+    seed_everything(0)
+    trainer, module, data = Job(options={"max_epochs": 1}).trainer(*callbacks), SIMPLE(), Rows("shuffled")
+    trainer.fit(module, datamodule=data)
+    module.head[1].weight.data[0] = 0
+    module.backbone.requires_grad_(False)
+    trainer.fit_loop.max_epochs = 3
+    trainer.fit(module, datamodule=data)
+    return module
+
+
+@pytest.mark.parametrize("options", [{"every": 1}, slow({"snapshot_every": 1})], ids=["saves", "snapshots"])
+def test_a_second_fit_keeps_what_the_script_has_changed_and_continues_after_restarts(tmp_path, options):
+    whole = in_two_stages()
+    for batch in (6, 8, 13):
+        with pytest.raises(Crashed):
+            in_two_stages(At("on_train_batch_start", batch), DistckptCheckpoint(tmp_path, **options))
+    resumed = in_two_stages(DistckptCheckpoint(tmp_path, **options))
+    assert resumed.trained == whole.trained[12:]
+    assert_same(resumed.state_dict(), whole.state_dict())
+    assert_same(in_two_stages(DistckptCheckpoint(tmp_path, **options)).state_dict(), whole.state_dict())
+
+
+def test_a_config_file_of_lightning_cli_gives_the_managers_options(tmp_path):
+    pytest.importorskip("jsonargparse")
+    options = {"directory": str(tmp_path), "every": 2, "keep": {"last": 2}, "timeout": "0:05:00"}
+    callback = {"class_path": "distckpt.integrations.lightning.DistckptCheckpoint", "init_args": options}
+    config = {"trainer": {"max_epochs": 1, "accelerator": "cpu", "logger": False, "callbacks": [callback]}}
+    cli = LightningCLI(Learner, args=config, run=False, save_config_callback=None, seed_everything_default=False)
+    cli.trainer.fit(cli.model, datamodule=Rows("shuffled"))
+    assert steps_in(tmp_path) == [4, 5]
 
 
 def test_a_run_that_was_stopped_early_stays_stopped(tmp_path):

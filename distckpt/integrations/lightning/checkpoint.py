@@ -36,6 +36,7 @@ class DistckptCheckpoint(pl.callbacks.Checkpoint):
             raise InvalidArgumentError(f"{VALUES!r} cannot be skipped: to start afresh, use another directory")
         self._options = manager_options
         self._attached = ExitStack()
+        self._ended_fits = 0  # of its Trainer
 
     @property
     def best_model_path(self) -> str:
@@ -65,13 +66,22 @@ class DistckptCheckpoint(pl.callbacks.Checkpoint):
             restore = partial(restore_for_evaluation, trainer)
             self._attached.enter_context(lightning_internals.stages_wrapped(trainer, self, restore_module=restore))
         elif not trainer.fast_dev_run:  # type: ignore[attr-defined]
-            self._attached.enter_context(FitRun(trainer, self.directory, self._skip, self._options).attach(self))
+            if not trainer.global_step:  # a new Trainer, or one whose tuner has undone its trial
+                self._ended_fits = 0
+            run = FitRun(trainer, self._make_manager, self.directory, self._skip, self._options, self._ended_fits)
+            self._attached.enter_context(run.attach(self))
 
     def teardown(self, trainer: pl.Trainer, pl_module: pl.LightningModule, stage: str) -> None:
         self._attached.close()
+        if stage == "fit":
+            self._ended_fits += 1
 
     def on_exception(self, trainer: pl.Trainer, pl_module: pl.LightningModule, exception: BaseException) -> None:
         self._attached.__exit__(type(exception), exception, exception.__traceback__)
+
+    def _make_manager(self, state: dict[str, Any]) -> CheckpointManager:
+        """`LightningCLI` learns from this call which options a config file may give, and their types."""
+        return CheckpointManager(self.directory, state, **self._options)
 
     def _best(self) -> CheckpointInfo | None:
         sound = [each for each in list_checkpoints(self.directory) if not (each.diverged or each.rolled_back)]

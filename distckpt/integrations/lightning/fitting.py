@@ -26,11 +26,10 @@ from distckpt.integrations.lightning.generators import set_random_state
 from distckpt.integrations.lightning.loading import FitLoader
 from distckpt.integrations.lightning.plugin import Location
 from distckpt.integrations.lightning.saving import FitSaver
-from distckpt.integrations.lightning.values import VALUES
+from distckpt.integrations.lightning.values import NOTES, VALUES
 
 log = logging.getLogger("distckpt")
 Stage = Callable[[], None]  # Lightning's own method
-_NOTES = "distckpt.loop"  # the key of what Lightning's checkpoint lacks
 # Their `on_train_epoch_start` sets up what no checkpoint holds, and may be called twice.
 _NEED_EPOCH_START = (
     callbacks.GradientAccumulationScheduler,
@@ -44,13 +43,20 @@ class FitRun:
     """Owns the manager. It belongs to the training thread, and the methods that wrap a stage are collective."""
 
     def __init__(
-        self, trainer: pl.Trainer, directory: Location, skip: Collection[str], options: Mapping[str, Any]
+        self,
+        trainer: pl.Trainer,
+        make_manager: Callable[[dict[str, Any]], CheckpointManager],
+        directory: Location,
+        skip: Collection[str],
+        options: Mapping[str, Any],
+        earlier_fits: int,
     ) -> None:
+        """`earlier_fits` is the number of times that `fit` has ended on this Trainer."""
         self._trainer = trainer
-        self._directory = directory
+        self._earlier_fits = earlier_fits
         self._entries: dict[str, Any] = {}
-        self._manager = CheckpointManager(directory, self._entries, **options)
-        self._loader = FitLoader(trainer, self._manager, directory, skip, self._complete_state)
+        self._manager = make_manager(self._entries)
+        self._loader = FitLoader(trainer, self._manager, directory, skip, self._complete_state, earlier_fits)
         self._saver = FitSaver(trainer, self._manager, options)
         self._data = TrainingData(trainer)
         self._data_entry: Collected = Collected(
@@ -95,15 +101,16 @@ class FitRun:
 
     # The state
 
-    def _complete_state(self) -> Collected:
+    def _complete_state(self) -> dict[str, Any]:
         dump = CheckpointDump(self._trainer)
-        values = Collected(lambda: dump() | {_NOTES: self._resumed or self._notes()})
+        values = Collected(lambda: dump() | {NOTES: self._resumed or self._notes()})
         self._entries |= training_entries(self._trainer) | {VALUES: values, DATA: self._data_entry}
-        return values
+        return self._entries
 
     def _notes(self) -> dict[str, Any]:
         trainer = self._trainer
         return {
+            "earlier_fits": self._earlier_fits,
             "is_mid_epoch": self._is_mid_epoch,
             "should_stop": trainer.should_stop,
             "metrics": dict(trainer.callback_metrics),
@@ -119,7 +126,7 @@ class FitRun:
 
     def _restore_training(self, own: Stage) -> None:
         self._loader.restore_training(own)
-        self._resumed, self._loader.checkpoint = self._loader.checkpoint.get(_NOTES, {}), {}
+        self._resumed, self._loader.checkpoint = self._loader.checkpoint.get(NOTES, {}), {}
         parameters = self._trainer.lightning_module.parameters() if self._resumed else ()
         self._gradients = [(each, each.grad) for each in parameters if each.grad is not None]
 
@@ -186,7 +193,6 @@ class FitRun:
                 trainer.global_step,
             )
         set_random_state(trainer, self._loader.random_state)
-        self._saver.save_resumed_end(self._directory)
         self._manager.close()
         for callback in self._callbacks(_AVERAGING):
             if not lightning_internals.has_averaged_already(callback):

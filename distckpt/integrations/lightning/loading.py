@@ -13,7 +13,7 @@ from distckpt.integrations import lightning_internals
 from distckpt.integrations.lightning.entries import Collected, has_hook, live_weights, training_entries
 from distckpt.integrations.lightning.generators import random_state
 from distckpt.integrations.lightning.plugin import DistckptIO, Location
-from distckpt.integrations.lightning.values import VALUES, is_of_callback
+from distckpt.integrations.lightning.values import NOTES, VALUES, is_of_callback
 
 log = logging.getLogger("distckpt")
 Restore = Callable[..., None]  # Lightning's own, which takes a `ckpt_path`
@@ -25,6 +25,9 @@ class FitLoader:
     The run's own checkpoint wins over a `ckpt_path`, which a restarted script passes again. Only one of the run's step
     folders is a wish to go back.
 
+    A further `fit` of one Trainer goes on from what is in memory, which the script may have changed in between. It
+    resumes only if it has saved a checkpoint itself, before a restart.
+
     Under DDP and on one device, Lightning calls the hooks before it makes the optimizers, and callbacks rely on that.
     So there the hooks' part is read ahead.
     """
@@ -35,14 +38,17 @@ class FitLoader:
         manager: distckpt.CheckpointManager,
         directory: Location,
         skip: Collection[str],
-        complete_state: Callable[[], Collected],
+        complete_state: Callable[[], dict[str, Any]],
+        earlier_fits: int,
     ) -> None:
-        """`complete_state` gives the manager its entries, and returns the one with Lightning's checkpoint."""
+        """`complete_state` gives the manager its entries, and returns them."""
         self._trainer = trainer
         self._manager = manager
         self._directory = directory
         self._skip = skip
         self._complete_state = complete_state
+        self._earlier_fits = earlier_fits
+        self._newest: dict[str, Any] | None = None  # Lightning's part of the checkpoint that `resume` would take
         self._has_path = False
         self._path: Location | None = None  # a `ckpt_path` that leads to a checkpoint of a DistckptCheckpoint
         self._step: int | None = None  # to go back to
@@ -58,6 +64,7 @@ class FitLoader:
             if _is_same(os.path.dirname(os.fspath(path).rstrip("/")), self._directory):
                 self._step = distckpt.list_checkpoints(path)[-1].step
         self._has_path = bool(path)
+        self._newest = self._manager.peek(VALUES) if self._step is None else None
 
         is_set_up = self._trainer.strategy.restore_checkpoint_after_setup
         is_found = self._resume() if is_set_up else self._call_hooks_ahead()
@@ -75,7 +82,7 @@ class FitLoader:
 
     def _call_hooks_ahead(self) -> bool:
         read: Callable[[str], Any] = self._manager.peek
-        checkpoint = read(VALUES) if self._step is None else None
+        checkpoint = None if self._is_of_earlier_fit() else self._newest
         if checkpoint is None and self._path:
             read = distckpt.open_checkpoint(self._path).read
             checkpoint = read(VALUES)
@@ -88,18 +95,34 @@ class FitLoader:
         return True
 
     def _resume(self) -> bool:
-        values, manager = self._complete_state(), self._manager
-        manager.resume(self._step, skip=self._skip)
-        if self._path and not manager.restored:
+        entries, manager = self._complete_state(), self._manager
+        values, skip = entries[VALUES], set(self._skip)
+        if self._is_of_earlier_fit():
+            skip |= {*entries, "rng"}
+        elif self._is_past_the_end():  # nothing is trained, and the stage that saved may optimize other parameters
+            skip |= entries.keys() - {"model", VALUES}
+        manager.resume(self._step, skip=skip)
+        has_resumed, self._newest = bool(values.loaded), None
+        if self._path and not has_resumed:
             manager.load(self._path, skip=self._skip)
         self.checkpoint, values.loaded = values.loaded, {}
         self.random_state = random_state(self._trainer)
         # They differ from what was read ahead if that checkpoint has turned out to be damaged.
         if self.checkpoint and self.checkpoint["loops"] != self._read_ahead:
             _call_hooks(self._trainer, self.checkpoint)
-        if manager.restored and self._step is None and self._has_path and self._trainer.is_global_zero:
+        if has_resumed and self._step is None and self._has_path and self._trainer.is_global_zero:
             log.warning("The run has its own checkpoint, so it continues from that and not from ckpt_path")
         return bool(self.checkpoint)
+
+    def _is_of_earlier_fit(self) -> bool:
+        return self._newest is not None and self._newest[NOTES]["earlier_fits"] < self._earlier_fits
+
+    def _is_past_the_end(self) -> bool:
+        if (newest := self._newest) is None:
+            return False
+        begun_epochs, max_epochs = newest["epoch"] + newest[NOTES]["is_mid_epoch"], self._trainer.max_epochs
+        is_past_epochs = max_epochs is not None and 0 <= max_epochs < begun_epochs
+        return is_past_epochs or 0 <= self._trainer.max_steps < newest["global_step"]
 
 
 def restore_for_evaluation(trainer: pl.Trainer, own: Restore, path: Location | None = None, *options: Any) -> None:

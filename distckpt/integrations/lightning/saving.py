@@ -7,8 +7,7 @@ from typing import Any
 import lightning.pytorch as pl
 import torch
 
-from distckpt import CheckpointManager, InvalidArgumentError, Keep, list_checkpoints
-from distckpt.integrations.lightning.plugin import Location
+from distckpt import CheckpointManager, InvalidArgumentError, Keep
 from distckpt.integrations.lightning.stats import StatsLog
 
 
@@ -68,13 +67,6 @@ class FitSaver:
             self._manager.record(step, self._metrics)
         self._manager.maybe_save(step, metrics=self._metrics)
         self._manager.close()
-
-    def save_resumed_end(self, directory: Location) -> None:
-        """The job may have died with the end of `fit` only in a snapshot."""
-        restored = self._manager.restored
-        is_committed = restored is not None and any(each.step == restored.step for each in list_checkpoints(directory))
-        self._is_saved = self._on_any_rank(is_committed)
-        self.save_end()
 
     def record_late_metrics(self) -> None:
         """Those of an epoch that the end of `fit` has cut short, and that was saved before its last hooks."""

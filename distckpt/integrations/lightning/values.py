@@ -15,6 +15,7 @@ from distckpt.extend import PlainValue, check_savable, read_values
 _OTHER_KEYS = "distckpt.named"  # the entry that every single checkpoint has
 _RNG = "rng"
 VALUES = "lightning"  # the entry of a `DistckptCheckpoint` that has the rest of Lightning's checkpoint
+NOTES = "distckpt.loop"  # in there: what Lightning's checkpoint lacks
 LEFT_OUT = "distckpt.left_out"  # in there: the names of the hyper-parameters that would need pickle, by their key
 log = logging.getLogger("distckpt")
 
