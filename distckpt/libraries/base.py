@@ -25,6 +25,15 @@ class ModelView(Protocol):
 
 
 @dataclass(frozen=True)
+class Inside:
+    """What a `ModelView` has of one of its models, by names that are relative to that model."""
+
+    modules: Mapping[str, nn.Module]
+    state: Mapping[str, Any]
+    parameters: Mapping[str, nn.Parameter]  # where an engine has flattened them, not those that the modules hold
+
+
+@dataclass(frozen=True)
 class Translation:
     """How a library reads a file of weights into its model. What is neither in `origins` nor `made` is dropped."""
 
@@ -140,10 +149,8 @@ class Library:
         """What `describe` depends on besides the tensors. It is called again only when one of these has changed."""
         return []
 
-    def describe(
-        self, model: Any, state: Mapping[str, Any], parameters: Mapping[str, nn.Parameter]
-    ) -> ModelDescription:
-        """The names in `state` and `parameters` are relative to `model`. It must not read or gather a tensor."""
+    def describe(self, model: Any, inside: Inside) -> ModelDescription:
+        """It must not read or gather a tensor."""
         return ModelDescription()
 
     def always_saved(self, description: Any) -> Collection[str]:

@@ -14,7 +14,7 @@ from torch import nn
 
 from distckpt.format.schema import parse
 from distckpt.libraries import LIBRARIES
-from distckpt.libraries.base import Library, ModelDescription, ModelView
+from distckpt.libraries.base import Inside, Library, ModelDescription, ModelView
 from distckpt.redaction import redact
 
 KEY = "distckpt.pretrained"
@@ -75,7 +75,8 @@ def _described_model(library: Library, view: ModelView, path: str) -> Described:
         dtype = next((parameter.dtype for parameter in model.parameters()), None)
         settings = len(view.state), dtype, _copy_of(library.configs(model))
         if model not in _described or _described[model][0] != settings:
-            description = library.describe(model, values_inside(path, view.state), values_inside(path, view.parameters))
+            inside = Inside(*(values_inside(path, each) for each in (view.modules, view.state, view.parameters)))
+            description = library.describe(model, inside)
             _described[model] = settings, _with_text(library, description)
         return _described[model][1]
     except Exception as error:  # A config may hold anything. That must not cost a checkpoint: `export` reports it.

@@ -12,7 +12,7 @@ from torch import nn
 
 from distckpt.errors import CheckpointError, StateMismatchError
 from distckpt.libraries.bare import bare_copy, is_instance
-from distckpt.libraries.base import Library, ModelDescription, ModelView, Translation
+from distckpt.libraries.base import Inside, Library, ModelDescription, ModelView, Translation
 from distckpt.libraries.folders import ModelFolder, SavedModel, untied
 from distckpt.redaction import redact_values
 from distckpt.tensors.lazy import ComputedTensor, LazyTensor
@@ -110,9 +110,8 @@ class Peft(Library):
     def configs(self, model: Any) -> list[Any]:
         return [getattr(model, "config", None), model.peft_config, tuple(p.requires_grad for p in model.parameters())]
 
-    def describe(
-        self, model: Any, state: Mapping[str, Any], parameters: Mapping[str, nn.Parameter]
-    ) -> ModelDescription:
+    def describe(self, model: Any, inside: Inside) -> ModelDescription:
+        state, parameters = inside.state, inside.parameters
         wrapped = is_instance(model, _PEFT_MODEL)
         base = model.get_base_model() if wrapped else model
         prefix = "" if wrapped else PREFIX
@@ -122,13 +121,13 @@ class Peft(Library):
             try:
                 weights = _adapter_names(model, name, state, embeddings=False)
             except ValueError as error:
-                embeddings = _embedding_names(base, parameters, wrapped_too=True) if resized else []
+                embeddings = _embedding_names(base, inside, wrapped_too=True) if resized else []
                 return PeftDescription(problem=str(error), embeddings=tuple(embeddings))
             with_embeddings = weights
             if resized or _targets_embeddings(base, config):
                 with_embeddings = _adapter_names(model, name, state, embeddings=True)
             if resized:  # PEFT passes over some, such as the output layer if only the input layer is adapted
-                with_embeddings = with_embeddings | {each: each for each in _embedding_names(base, parameters)}
+                with_embeddings = with_embeddings | {each: each for each in _embedding_names(base, inside)}
             adapters[name] = AdapterDescription(
                 config=redact_values(_adapter_config(base, config)),
                 weights={prefix + key: source for key, source in weights.items()},
@@ -262,11 +261,14 @@ def _is_resized(base: Any, config: Any) -> bool:
     return _vocabulary_size(original) != _vocabulary_size(base.config)
 
 
-def _embedding_names(base: Any, parameters: Mapping[str, nn.Parameter], *, wrapped_too: bool = False) -> list[str]:
+def _embedding_names(base: Any, inside: Inside, *, wrapped_too: bool = False) -> list[str]:
     """The parameters of the input and the output layer: by default, only where no adapter wraps them."""
-    layers = filter(None, [base.get_input_embeddings(), base.get_output_embeddings()])
-    own = {id(parameter) for layer in layers for parameter in layer.parameters(recurse=wrapped_too)}
-    return [name for name, parameter in parameters.items() if id(parameter) in own]
+    paths, owners = {id(module): path for path, module in inside.modules.items()}, set[str]()
+    for layer in filter(None, [base.get_input_embeddings(), base.get_output_embeddings()]):
+        found = [paths[id(module)] for module in layer.modules() if id(module) in paths]  # FSDP's wrapper has none
+        owners.update(found if wrapped_too else found[:1])
+    own = {id(parameter) for name, parameter in inside.parameters.items() if name[: name.rfind(".") + 1] in owners}
+    return [name for name, parameter in inside.parameters.items() if id(parameter) in own]
 
 
 def _vocabulary_size(config: Any) -> object:

@@ -1,7 +1,6 @@
 """The models of sentence-transformers: a chain of modules, of which each has a folder and a config."""
 
 import tempfile
-from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
@@ -11,7 +10,7 @@ from torch import nn
 
 from distckpt.errors import CheckpointError
 from distckpt.libraries.bare import class_before_fsdp2, is_instance
-from distckpt.libraries.base import Library, ModelDescription
+from distckpt.libraries.base import Inside, Library, ModelDescription
 from distckpt.libraries.folders import ModelFolder, SavedModel
 from distckpt.redaction import redact, redact_values
 
@@ -51,9 +50,7 @@ class SentenceTransformers(Library):
         settings = _settings_of(getattr(model[0], "tokenizer", None))
         return [model._get_model_config(), *(module.get_config_dict() for module in model), settings]
 
-    def describe(
-        self, model: Any, state: Mapping[str, Any], parameters: Mapping[str, nn.Parameter]
-    ) -> ModelDescription:
+    def describe(self, model: Any, inside: Inside) -> ModelDescription:
         configs = {"config_sentence_transformers.json": model._get_model_config()}
         listed, folders = [], {}
         for index, (name, module) in enumerate(model._modules.items()):

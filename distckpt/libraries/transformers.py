@@ -20,7 +20,7 @@ from torch import nn
 
 from distckpt.errors import CheckpointError, StateMismatchError
 from distckpt.libraries.bare import bare_copy, is_instance, without_data
-from distckpt.libraries.base import Library, ModelDescription, ModelView, Translation
+from distckpt.libraries.base import Inside, Library, ModelDescription, ModelView, Translation
 from distckpt.libraries.folders import CONFIG, ModelFolder, SavedModel, untied, with_dtype
 from distckpt.redaction import redact_values
 from distckpt.tensors import internals
@@ -110,9 +110,7 @@ class Transformers(Library):
     def configs(self, model: Any) -> list[Any]:
         return [model.config, getattr(model, "generation_config", None)]
 
-    def describe(
-        self, model: Any, state: Mapping[str, Any], parameters: Mapping[str, nn.Parameter]
-    ) -> ModelDescription:
+    def describe(self, model: Any, inside: Inside) -> ModelDescription:
         config = json.loads(model.config.to_json_string())
         config.pop("transformers_weights", None)  # it names the file that the model came from
         config["architectures"] = [type(model).__name__.removeprefix("FSDP")]
@@ -154,6 +152,8 @@ class Transformers(Library):
 def _computed_buffers(model: Any, module: nn.Module) -> Tensors:
     """`from_pretrained` fills non-persistent buffers in `_init_weights`. Here that runs on a copy without weights."""
     shadow = internals.shadow_of(module, without_data, {})
+    for parameter in shadow.parameters():
+        vars(parameter)["_is_hf_initialized"] = True  # so it is passed over: a shard need not have its weight's shape
     blank = {name: torch.zeros(each.shape, dtype=each.dtype) for name, each in internals.non_persistent_buffers(module)}
     for name, buffer in blank.items():
         setattr(shadow, name, buffer)

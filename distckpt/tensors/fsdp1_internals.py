@@ -35,6 +35,7 @@ class Member(NamedTuple):
     start: int
     numel: int
     is_ordinary: bool  # `stepped` is the whole parameter, in its shape
+    extras: dict[str, Any]  # what a library keeps on the original, such as the scales of a quantized weight
 
 
 def is_flattened(parameter: torch.Tensor | None) -> bool:
@@ -84,6 +85,7 @@ class Unit:
                     start=part.intra_param_start_idx or 0,
                     numel=part.numel_in_shard or 0,
                     is_ordinary=self._keeps_whole_originals(),
+                    extras=vars(originals[index]) if originals else {},
                 )
             )
         return members

@@ -139,6 +139,8 @@ def shadow_of(module: nn.Module, hollow: Callable[[Any], Any], shadows: dict[int
     shadow = shadows[id(module)] = object.__new__(type(module))
     own, boxes = vars(shadow), (dict, OrderedDict, list, set)
     own.update({key: copy.copy(value) if type(value) in boxes else value for key, value in vars(module).items()})
+    # FSDP1 leaves views of the live weights as plain attributes.
+    own.update({key: hollow(value) for key, value in vars(module).items() if isinstance(value, torch.Tensor)})
     own["_parameters"] = {k: v if v is None else nn.Parameter(hollow(v), False) for k, v in module._parameters.items()}
     own["_buffers"] = {name: hollow(value) for name, value in module._buffers.items()}
     children = {name: shadow_of(child, hollow, shadows) for name, child in children_of(module)}

@@ -10,6 +10,7 @@ from torch.distributed.fsdp._flat_param import FlatParamHandle
 import distckpt
 from distckpt.publish import export
 from tests.integrations.test_trainer_ranks import BEST
+from tests.state.test_fsdp1 import fsdp
 from tests.support.ranks import run_ranks
 
 pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore")]
@@ -60,6 +61,9 @@ def interrupt_and_resume(rank, folder):
     results["resized"] = t.weights(t.trained(folder / "stock", stock, model=t.gpt(dropout=0), **options).model)
     t.crash_after(4, folder / "resized", model=t.gpt(dropout=0), **options)
     stop_and_resume_a_loop(folder / "loop")
+    load_a_layer_with_a_constant(folder / "gemma")
+    resume_an_adapter_with_new_tokens(folder / "tokens")
+    load_quantized_weights(folder / "quantized")
     return results
 
 
@@ -98,6 +102,58 @@ def loop(folder=None, stop_at=None, seed=0):
 def stop_and_resume_a_loop(folder):
     assert loop(folder, stop_at=True) == 4  # the save that was due has waited for the step
     torch.testing.assert_close(loop(folder, seed=1), loop(), rtol=0, atol=0)
+
+
+def load_a_layer_with_a_constant(folder):
+    """A load has transformers compute the scale of Gemma's embedding, by the code that also draws its weights."""
+    from transformers import Gemma3ForCausalLM, Gemma3TextConfig
+
+    sizes = {"hidden_size": 8, "intermediate_size": 8, "num_attention_heads": 1, "num_key_value_heads": 1}
+    config, tokens = Gemma3TextConfig(vocab_size=8, num_hidden_layers=1, head_dim=4, **sizes), torch.arange(8)[None]
+    torch.manual_seed(0)
+    distckpt.save_checkpoint(folder, {"model": (saved := Gemma3ForCausalLM(config))})
+    # In the first the layer has a view of the live weights. In the second, rank 1 has none of them.
+    for options in {"strategy": "NO_SHARD"}, {"use_orig_params": True}:
+        model = fsdp(Gemma3ForCausalLM(config), **options)
+        model.get_input_embeddings().embed_scale.zero_()
+        distckpt.load_checkpoint(folder, {"model": model})
+        torch.testing.assert_close(model(tokens).logits, saved(tokens).logits, rtol=0, atol=0)
+
+
+def resume_an_adapter_with_new_tokens(folder):
+    """The new rows of the frozen output layer are drawn at each start, so they are saved."""
+    import peft
+    from transformers import GPT2Config, GPT2LMHeadModel
+
+    sizes = {"vocab_size": 16, "n_positions": 8, "n_embd": 8, "n_layer": 1, "n_head": 2}
+
+    def build(seed):
+        torch.manual_seed(0)
+        base = GPT2LMHeadModel(GPT2Config(**sizes, tie_word_embeddings=False))
+        torch.manual_seed(seed)
+        base.resize_token_embeddings(20, mean_resizing=False)
+        base.name_or_path = str(folder.parent)  # it has no config, so any vocabulary counts as resized
+        return fsdp(peft.get_peft_model(base, peft.LoraConfig(r=2, target_modules=["wte"])), use_orig_params=True)
+
+    saved, resumed = build(1), build(2)
+    distckpt.save_checkpoint(folder, {"model": distckpt.Trainable(saved)})
+    distckpt.load_checkpoint(folder, {"model": distckpt.Trainable(resumed)})
+    torch.testing.assert_close(resumed.state_dict(), saved.state_dict(), rtol=0, atol=0)
+
+
+def load_quantized_weights(folder):
+    """bitsandbytes keeps the scales on the parameter."""
+    from bitsandbytes.nn import Linear4bit
+
+    def build(seed):
+        torch.manual_seed(seed)
+        layer = Linear4bit(64, 64, bias=False, quant_type="nf4", quant_storage=torch.float32).to("cpu")
+        return fsdp(layer, use_orig_params=True)
+
+    saved, resumed = build(1), build(2)
+    distckpt.save_checkpoint(folder, {"model": saved})
+    distckpt.load_checkpoint(folder, {"model": resumed})
+    assert torch.equal(resumed(torch.ones(2, 64)), saved(torch.ones(2, 64)))
 
 
 def test_two_ranks_take_over_crash_export_and_become_one(tmp_path):

@@ -16,6 +16,7 @@ from torch.distributed.fsdp import CPUOffload, MixedPrecision, ShardingStrategy,
 from torch.distributed.fsdp import FullyShardedDataParallel as FSDP
 from torch.distributed.fsdp.wrap import ModuleWrapPolicy
 from torch.distributed.tensor import init_device_mesh
+from torch.distributed.tensor.parallel import ColwiseParallel, parallelize_module
 from torch.nn.parallel import DistributedDataParallel
 
 import distckpt
@@ -297,6 +298,11 @@ def refuse(rank, root):
             distckpt.save_checkpoint(root, {"model": model})
         with pytest.raises(distckpt.UnsupportedValueError, match="contiguous_format"):
             distckpt.save_checkpoint(root, {"model": wrap(nn.Conv2d(2, 3, 2).to(memory_format=torch.channels_last))})
+
+    mesh = init_device_mesh("cpu", (1, 2), mesh_dim_names=("data", "tensor"))
+    cut = parallelize_module(nn.Linear(4, 4), mesh["tensor"], ColwiseParallel())
+    with pytest.raises(distckpt.UnsupportedValueError, match="cut by tensor parallelism"):
+        distckpt.save_checkpoint(root, {"model": ORIGINAL(cut, device_mesh=mesh["data"])})
 
 
 def test_shards_that_cannot_be_placed_are_refused(tmp_path):

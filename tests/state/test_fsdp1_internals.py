@@ -22,7 +22,7 @@ def look_inside(rank):
         (unit,) = internals.Unit.all_of([wrapper])
         members = unit.members()
         assert [len(member.attributes) for member in members] == [2, 1, 1, 1, 1]
-        for attributes, shape, stepped, offset, start, count, _ in members:
+        for attributes, shape, stepped, offset, start, count, *_ in members:
             assert all(whole[attribute].shape == shape for attribute in attributes)
             assert torch.equal(stepped[offset : offset + count], whole[attributes[0]].flatten()[start : start + count])
         assert {member.stepped for member in members} == set(wrapper.parameters())

@@ -72,7 +72,9 @@ class Fsdp1Model(FlatModel):
 def _stand_in(member: Member) -> nn.Parameter:
     if member.is_ordinary:
         return member.stepped
-    return nn.Parameter(torch.empty(member.shape, dtype=member.stepped.dtype, device="meta"), requires_grad=False)
+    stand_in = nn.Parameter(torch.empty(member.shape, dtype=member.stepped.dtype, device="meta"), requires_grad=False)
+    vars(stand_in).update(member.extras)
+    return stand_in
 
 
 def _slice(member: Member) -> Slice:
