@@ -46,7 +46,7 @@ def local_of(tensor: torch.Tensor) -> torch.Tensor:
     local = internals.local_of(tensor) if internals.is_dtensor_type(type(tensor)) else tensor
     if type(local) in _PLAIN or not lists_its_pieces(tensor):
         return local
-    return pieces_of(tensor)[0].tensor
+    return (tensor if isinstance(tensor, Piece) else pieces_of(tensor)[0]).tensor
 
 
 def is_on_meta(value: object) -> bool:
@@ -57,7 +57,7 @@ def is_on_meta(value: object) -> bool:
 def pieces_of(tensor: Any) -> list[Piece]:
     """Of a sharded tensor. There is always one, which is empty if this rank holds nothing."""
     if isinstance(tensor, Piece):
-        return [tensor]
+        return tensor.simple_pieces()
     shape = whole_shape(tensor)
     try:
         pieces = [Piece(local, shape, offsets=offsets) for local, offsets in _parts_of(tensor)]

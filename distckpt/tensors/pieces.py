@@ -23,11 +23,14 @@ class Piece(torch.Tensor):
 
     A piece stands wherever a tensor may, and a load fills `tensor` in place. Like a DTensor it has the `shape` of the
     whole. It only describes: compute with `tensor`.
+
+    A box may itself be given as a piece, such as an optimizer's range of a tensor-parallel shard.
     """
 
     tensor: torch.Tensor
     offsets: Shape | None
     start: int | None
+    _inner: "Piece | None"  # if `tensor` is only part of the box: which part
 
     __torch_function__ = internals.NO_TORCH_FUNCTION
 
@@ -39,28 +42,39 @@ class Piece(torch.Tensor):
         offsets: Sequence[int] | None = None,
         start: int | None = None,
     ) -> "Piece":
-        local, whole = _dense(tensor), _counts("shape", shape)
+        inner = tensor if isinstance(tensor, Piece) and offsets is not None else None
+        local, whole = _dense(tensor) if inner is None else inner.tensor, _counts("shape", shape)
         if (offsets is None) == (start is None):
             raise InvalidArgumentError("a Piece takes either offsets, for a box, or start, for a range of elements")
         if offsets is not None:
-            _check_box(Box(offsets := _counts("offsets", offsets), tuple(local.shape)), whole)
+            _check_box(Box(offsets := _counts("offsets", offsets), tuple(tensor.shape)), whole)
         else:
             _check_range(local, start := _counts("start", [start])[0], whole)
         piece: Piece = internals.empty_wrapper(cls, whole, local.dtype, local.device)
-        piece.tensor, piece.offsets, piece.start = local, offsets, start
+        piece.tensor, piece.offsets, piece.start, piece._inner = local, offsets, start, inner
         return piece
 
     @property
     def region(self) -> Region:
-        """Equal for pieces that hold the same elements, however they were given."""
+        """Equal for pieces that hold the same elements, however they were given. Ask it only of `simple_pieces`."""
         if not (count := self.tensor.numel()):
             return Range(0, 0)
         if self.start is not None:
             return Range(self.start, self.start + count)
         return Box(self.offsets or (), tuple(self.tensor.shape)).simplest_in(self.shape)
 
+    def simple_pieces(self) -> list["Piece"]:
+        """At least one. Each is a box or a range of the whole."""
+        if self._inner is None or not self.tensor.numel():
+            return [self]
+        return [Piece(view, self.shape, offsets=box.offsets) for view, box in self.boxes()]
+
     def boxes(self) -> Iterator[tuple[torch.Tensor, Box]]:
         """Views of `tensor` that are boxes of the whole. None of them is empty."""
+        if self._inner is not None:
+            for view, (offsets, sizes) in self._inner.boxes():
+                yield view, Box(tuple(map(operator.add, offsets, self.offsets or ())), sizes)
+            return
         if self.start is None:
             if self.tensor.numel():
                 yield self.tensor, Box(self.offsets or (), tuple(self.tensor.shape))
@@ -71,14 +85,15 @@ class Piece(torch.Tensor):
 
     def with_tensor(self, tensor: torch.Tensor) -> "Piece":
         """The same part of a whole of the same shape, with other values."""
-        return Piece(tensor, self.shape, offsets=self.offsets, start=self.start)
+        part = tensor if self._inner is None else self._inner.with_tensor(tensor)
+        return Piece(part, self.shape, offsets=self.offsets, start=self.start)
 
     def detach(self) -> "Piece":
         return self.with_tensor(self.tensor)
 
     def __repr__(self) -> str:  # type: ignore[override]
         place = f"offsets={self.offsets}" if self.start is None else f"start={self.start}"
-        return f"Piece({self.tensor!r}, {tuple(self.shape)}, {place})"
+        return f"Piece({self.tensor if self._inner is None else self._inner!r}, {tuple(self.shape)}, {place})"
 
     @classmethod
     def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
@@ -93,13 +108,18 @@ class Piece(torch.Tensor):
 
 def _copy(source: torch.Tensor, piece: Piece) -> None:
     """From a piece of the same elements, or from the whole tensor."""
-    if source.shape != piece.shape or (isinstance(source, Piece) and source.region != piece.region):
+    if source.shape != piece.shape or (isinstance(source, Piece) and _regions(source) != _regions(piece)):
         raise InvalidArgumentError("a Piece can be copied only from the same part, or from the whole, of its shape")
     if isinstance(source, Piece):
-        piece.tensor.copy_(source.tensor.reshape(piece.tensor.shape))
+        for values, part in zip(source.simple_pieces(), piece.simple_pieces(), strict=True):
+            part.tensor.copy_(values.tensor.reshape(part.tensor.shape))
     else:
         for view, box in piece.boxes():
             view.copy_(source[box.slices()])
+
+
+def _regions(piece: Piece) -> list[Region]:
+    return [each.region for each in piece.simple_pieces()]
 
 
 def _dense(tensor: torch.Tensor) -> torch.Tensor:

@@ -12,7 +12,7 @@ from distckpt.state.optim.optimizers import OptimizerView, shape_of
 from distckpt.state.placement import beside, like_present
 from distckpt.state.plan import Finish, LoadPlan
 from distckpt.state.ranks.spread import check_spread
-from distckpt.tensors.sharding import is_dtensor
+from distckpt.tensors.holdings import is_sharded
 from distckpt.values.nodes import items_of, paired_tensors
 
 
@@ -74,7 +74,7 @@ def bind_optimizer(
     other_state = plan.targets.value(saved["other_state"])
     extra: Finish = dict
     if saved.get("extra"):
-        sharded = {name: parameter for name, (_, parameter) in view.parameters.items() if is_dtensor(parameter)}
+        sharded = {name: parameter for name, (_, parameter) in view.parameters.items() if is_sharded(parameter)}
         extra = plan.targets.value(saved["extra"], like_present(view.extra, f"{path}/extra", None, sharded))
 
     def finish() -> None:

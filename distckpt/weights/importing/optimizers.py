@@ -12,7 +12,7 @@ from distckpt.errors import StateMismatchError
 from distckpt.format.nodes import Node, OptimizerFields, optimizer_node
 from distckpt.state.optim.optimizers import MEMBERSHIP, OptimizerView, settings_of, shape_of
 from distckpt.tensors.lazy import LazyTensor
-from distckpt.tensors.sharding import is_dtensor
+from distckpt.tensors.holdings import is_sharded
 from distckpt.weights import entries, names
 from distckpt.weights.importing.encoder import Encoded, FileEncoder
 from distckpt.weights.source import materialized
@@ -105,7 +105,7 @@ class FileOptimizer:
                 options: dict[str, Node] = {}
                 if self._view.is_plain and not parameter.is_cpu:
                     options["device"] = parameter.device.type
-                if value.shape and value.shape == shape_of(parameter) and not is_dtensor(parameter):
+                if value.shape and value.shape == shape_of(parameter) and not is_sharded(parameter):
                     options["strides"] = ["tuple", *parameter.stride()]
                 placed[key] = Encoded(encoder.lazy(value, f"{path}/{key}", options))
         return encoder.value(placed, path)
