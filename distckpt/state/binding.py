@@ -87,6 +87,7 @@ class Binding:
         """Build a saved value anew. Its tensors are sharded as those of `current` are, which it is to replace."""
         if type(node) is not list and type(node) is not dict:
             return lambda: node
+        self.plan.fill_pieces(current, node)
         return self.plan.targets.value(node, like_present(current, path, owner, self._sharded))
 
     def takes(self, container: object, node: Node) -> bool:

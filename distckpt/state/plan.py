@@ -1,7 +1,8 @@
 """What one rank finds when it lays a checkpoint over its state."""
 
 import logging
-from collections.abc import Callable, Iterable
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
 from math import prod
 from typing import Any
@@ -10,7 +11,16 @@ import torch
 
 from distckpt.classes import same_name
 from distckpt.format.geometry import Box
-from distckpt.format.nodes import Node, integers_of, options_of
+from distckpt.format.nodes import (
+    DequeNode,
+    Node,
+    ObjectNode,
+    contents_of,
+    integers_of,
+    options_of,
+    tag_of,
+    tensor_names_in,
+)
 from distckpt.state.models.buckets import Rebuild
 from distckpt.state.models.frozen import Share
 from distckpt.state.targets import Targets
@@ -19,8 +29,9 @@ from distckpt.tensors.holdings import is_sharded, lists_its_pieces, local_of, wh
 from distckpt.tensors.identity import place_of, storage_of
 from distckpt.tensors.pieces import Piece
 from distckpt.tensors.sharding import DTYPE_NAMES
-from distckpt.values.encode import Encoder
-from distckpt.values.nodes import dense_name
+from distckpt.values.encode import NAMESPACES, Encoder
+from distckpt.values.nodes import children_of, dense_name, live_children
+from distckpt.values.objects import kind_of
 from distckpt.values.subclass_nodes import SavedSubclass
 
 Finish = Callable[[], Any]  # a step to take once all tensors have been read
@@ -182,6 +193,10 @@ class LoadPlan:
                         self.targets.into(inner_name, tensor, required=required, box=box)
         return reused
 
+    def fill_pieces(self, value: Any, node: Node) -> None:
+        """For a value that is built anew from `node`. Its pieces are filled, and the new value has the same ones."""
+        self.reuse(_paired_pieces(value, node))
+
     def lend(self, pairs: Iterable[tuple[torch.Tensor, Node]], *, required: bool = False) -> None:
         """`reuse`, for tensors that then go to an object's own `load_state_dict`.
 
@@ -205,6 +220,21 @@ def is_dense_tensor(value: Any) -> bool:
     )
     plain = plain and not subclasses.is_wrapper(value)
     return plain and value.layout is torch.strided and value.dtype in DTYPE_NAMES and not value.is_nested
+
+
+def _paired_pieces(value: Any, node: Node) -> Iterator[tuple[torch.Tensor, Node]]:
+    """Unlike `paired_tensors`, it also looks into objects, namespaces and deques."""
+    if isinstance(value, torch.Tensor):
+        yield from [(value, node)] if lists_its_pieces(value) else []
+    elif (instance := ObjectNode.of(node)) and tensor_names_in(node) and (kind := kind_of(type(value))):
+        yield from _paired_pieces(kind.split(value)[0], instance.contents)
+    elif (saved := DequeNode.of(node)) and isinstance(value, deque):
+        yield from _paired_pieces(list(value), saved.items)
+    elif tag_of(node) in NAMESPACES and type(value) in NAMESPACES.values():
+        yield from _paired_pieces(vars(value), contents_of(node))
+    elif live := live_children(value):
+        for key, child in children_of(node).items():
+            yield from _paired_pieces(live.get(key), child)
 
 
 def _has_saved_strides(live: torch.Tensor, node: Node) -> bool:

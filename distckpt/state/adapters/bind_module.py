@@ -84,6 +84,7 @@ def bind_module(
             plan.targets.into(tensor, live)  # a subclass, whose `copy_` may quantize one tensor before the next is read
             direct[name] = live
         else:
+            plan.fill_pieces(live, node)
             built[name] = plan.targets.value(node, _sharded_as(live))
 
     absent = [] if is_matched else [name for name in view.state if name not in nodes]

@@ -74,6 +74,7 @@ def bind_optimizer(
     other_state = plan.targets.value(saved["other_state"])
     extra: Finish = dict
     if saved.get("extra"):
+        plan.fill_pieces(view.extra, saved["extra"])
         sharded = {name: parameter for name, (_, parameter) in view.parameters.items() if is_sharded(parameter)}
         extra = plan.targets.value(saved["extra"], like_present(view.extra, f"{path}/extra", None, sharded))
 

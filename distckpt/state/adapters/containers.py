@@ -204,7 +204,7 @@ class ValueAdapter(Adapter):
             return None
         if ((saved := DequeNode.of(node)) and saved.maxlen != obj.maxlen) or not binding.takes(obj, node):
             return None
-        build = binding.new_value(node, None, path)
+        build = binding.new_value(node, obj, path)
 
         def finish() -> None:
             items = build()

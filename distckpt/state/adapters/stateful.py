@@ -77,8 +77,8 @@ class StatefulAdapter(Adapter):
         if items_of(tree) == {} and not isinstance(obj, torch.amp.GradScaler):  # a disabled scaler has no state
             plan.warn(f"{path} saved nothing, so it starts afresh: its state_dict() was empty")
 
+        plan.fill_pieces(current, tree)  # before any of their memory is lent
         pairs = list(paired_tensors(current, tree))
-        plan.reuse(pair for pair in pairs if lists_its_pieces(pair[0]))
         pairs = [(live, saved) for live, saved in pairs if not lists_its_pieces(live) and is_dense_tensor(live)]
         if sum(live.numel() * live.itemsize for live, _ in pairs) >= COPIED_BELOW:
             plan.lend((live, saved) for live, saved in pairs if storage_of(live) not in binding.module_storages)

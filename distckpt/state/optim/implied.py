@@ -11,6 +11,7 @@ from distckpt.format.nodes import is_flat
 from distckpt.state.live import Live
 from distckpt.state.optim.optimizers import OptimizerView, groups_of, shape_of
 from distckpt.tensors import internals
+from distckpt.tensors.holdings import lists_its_pieces, pieces_of
 from distckpt.tensors.identity import storage_of
 from distckpt.values.nodes import attributes_of, live_children, tensors_in
 from distckpt.values.objects import held_by
@@ -57,9 +58,12 @@ def _tensors_of_entries(live: Live) -> Iterator[torch.Tensor]:
         yield from (tensor for _, tensor in tensors_in(held_by(obj) or obj, ""))
     for view in live.views:
         yield from (tensor for _, tensor in tensors_in(view.state, ""))
-    for _, obj in live.of_kind("stateful"):  # a wrapper may return copies of its model's parameters
+    for _, obj in live.of_kind("stateful"):
+        returned = [tensor for _, tensor in tensors_in(live.state_if_any(obj), "")]
+        yield from (piece for tensor in filter(lists_its_pieces, returned) for piece in pieces_of(tensor))
+        # A wrapper may return copies of its model's parameters.
         if modules := [module for _, module in attributes_of(obj, nn.Module)]:
-            shapes = {shape_of(tensor) for _, tensor in tensors_in(live.state_if_any(obj), "")}
+            shapes = set(map(shape_of, returned))
             yield from (each for module in modules for each in module.parameters() if shape_of(each) in shapes)
 
 

@@ -11,8 +11,8 @@ import torch
 from distckpt.errors import StateMismatchError
 from distckpt.format.nodes import Node, OptimizerFields, optimizer_node
 from distckpt.state.optim.optimizers import MEMBERSHIP, OptimizerView, settings_of, shape_of
-from distckpt.tensors.lazy import LazyTensor
 from distckpt.tensors.holdings import is_sharded
+from distckpt.tensors.lazy import LazyTensor
 from distckpt.weights import entries, names
 from distckpt.weights.importing.encoder import Encoded, FileEncoder
 from distckpt.weights.source import materialized
