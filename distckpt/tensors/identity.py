@@ -8,6 +8,7 @@ from weakref import WeakKeyDictionary
 
 import torch
 
+from distckpt.tensors import internals
 from distckpt.tensors.holdings import local_of
 from distckpt.tensors.subclasses import flatten, is_wrapper
 
@@ -38,6 +39,17 @@ def lasting_place_of(local: torch.Tensor) -> object:
     if not local.numel():
         return None
     return _serials.setdefault(local.untyped_storage(), next(_next_serial)), local.storage_offset(), local.stride()
+
+
+def anchor_of(tensor: torch.Tensor) -> torch.Tensor:
+    """What to refer to weakly in a parameter's or a gradient's place.
+
+    `Module.to` swaps DTensors and other wrappers, and raises if there is a weak reference to one.
+    """
+    if internals.is_dtensor_type(type(tensor)):
+        return internals.local_of(tensor)
+    inner = list(flatten(tensor).inner.values()) if is_wrapper(tensor) else []
+    return inner[0].local if inner else tensor
 
 
 class MemoryMap(Generic[T]):

@@ -19,13 +19,14 @@ from tests.integrations.lightning_jobs import (
     Attempts,
     Job,
     Learner,
+    Rows,
     Sharded,
     Stopping,
     killed_again_and_again,
 )
 from tests.snapshots.jobs import Launcher, join_launcher
 from tests.support.ranks import run_ranks
-from tests.support.training import assert_same
+from tests.support.training import assert_same, seed_everything
 
 pytestmark = pytest.mark.slow
 
@@ -111,6 +112,19 @@ def moving_between_strategies(attempts, folder):
     assert all(attempts.succeed(output, strategy, "best") == expected for strategy in STRATEGIES)
 
 
+def evaluated_after_a_fit(attempts, folder):
+    """`test` moves the sharded module again, which torch refuses if anything refers weakly to its tensors."""
+
+    def output(*callbacks):
+        job = job_under("fsdp2", "small batches", 2)
+        seed_everything(0)
+        trainer, module = job.trainer(*callbacks), job.build()
+        trainer.fit(module, datamodule=Rows("small batches"))
+        return trainer.test(module, DataLoader(ROWS, 5), verbose=False)
+
+    assert attempts.succeed(output, DistckptCheckpoint(folder / "tested")) == attempts.succeed(output)
+
+
 def on_fewer_ranks(attempts, folder):
     """Returns the samples of the first epoch, for each loader."""
     seen = {}
@@ -128,6 +142,7 @@ def changing_layouts(rank, folder):
     preempted_on_one_rank(attempts, folder)
     moving_between_strategies(attempts, folder)
     stopped_inside_an_accumulation(attempts, folder)
+    evaluated_after_a_fit(attempts, folder)
     return on_fewer_ranks(attempts, folder)
 
 

@@ -10,7 +10,7 @@ from torch import nn
 
 from distckpt.libraries import libraries_of
 from distckpt.tensors.holdings import local_of
-from distckpt.tensors.identity import lasting_place_of, place_of
+from distckpt.tensors.identity import anchor_of, lasting_place_of, place_of
 from distckpt.tensors.internals import version_of
 from distckpt.tensors.subclasses import is_wrapper
 from distckpt.wording import abridged
@@ -23,7 +23,7 @@ class _NamedWeight:
         path, dot, self._leaf = name.rpartition(".")
         self.name, self._owner = name, weakref.ref(modules[path + dot])
         parameter = self.get()
-        self._loaded, self._form = weakref.ref(parameter), (parameter.device, parameter.dtype)
+        self._loaded, self._form = weakref.ref(anchor_of(parameter)), (parameter.device, parameter.dtype)
         self._memory = _memory_of(parameter)
 
     def get(self) -> Any:
@@ -33,7 +33,7 @@ class _NamedWeight:
     def was_given_memory(self) -> bool:
         """Whether the script has assigned its `.data`, other than by moving it to another device or dtype."""
         parameter = self.get()
-        is_same = (parameter.device, parameter.dtype) == self._form and parameter is self._loaded()
+        is_same = (parameter.device, parameter.dtype) == self._form and anchor_of(parameter) is self._loaded()
         return is_same and _memory_of(parameter) != self._memory
 
 

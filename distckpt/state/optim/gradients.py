@@ -8,6 +8,7 @@ import sys
 import weakref
 from collections.abc import Callable, Iterator, Mapping
 from functools import cache
+from itertools import chain
 from typing import Any
 
 import torch
@@ -18,6 +19,7 @@ from distckpt.format.nodes import Node
 from distckpt.state.plan import Finish, LoadPlan
 from distckpt.tensors import internals
 from distckpt.tensors.holdings import is_sharded
+from distckpt.tensors.identity import anchor_of
 from distckpt.values.nodes import dense_name, items_of
 
 Named = Mapping[str, torch.Tensor]
@@ -28,16 +30,17 @@ class _AfterStep:
 
     def __init__(self, optimizer: Any) -> None:
         self._optimizer = weakref.ref(optimizer)
-        backwards = (each for group in reversed(optimizer.param_groups) for each in reversed(group["params"]))
-        parameter = next((each for each in backwards if each.grad is not None), None)
-        self._noted: tuple[Callable[[], Any], Callable[[], Any], int] | None = None
+        parameter = next((each for each in _backwards(optimizer) if each.grad is not None), None)
+        self._noted: tuple[int, Callable[[], Any], int] | None = None
         if parameter is not None:
-            self._noted = weakref.ref(parameter), weakref.ref(parameter.grad), internals.version_of(parameter.grad)
+            self._noted = id(parameter), weakref.ref(anchor_of(parameter.grad)), internals.version_of(parameter.grad)
 
-    def has_new_gradients(self) -> bool:
-        gradient: Any = getattr(self._noted[0](), "grad", None) if self._noted else None
+    def has_new_gradients(self, asking: Any) -> bool:
+        """`asking` is an optimizer that may have taken over the parameters of this one."""
+        held = chain(_backwards(self._optimizer()), _backwards(asking))
+        gradient: Any = next((each.grad for each in held if id(each) == self._noted[0]), None) if self._noted else None
         if self._noted and gradient is not None:
-            if gradient is not self._noted[1]():
+            if anchor_of(gradient) is not self._noted[1]():
                 return True
             # One that was only set to zero is not new. A shard cannot tell that alike on all ranks.
             if is_sharded(gradient) or gradient.is_sparse:
@@ -61,18 +64,19 @@ class _Backlog:
         first = next(_parameters_of(optimizer), None)
         if self._is_compiled or first is None:
             return False
-        if first not in self._steps:
+        if anchor_of(first) not in self._steps:
             return internals.autograd_count() != self._autograd_count
         # A GAN's generator leaves gradients in the discriminator, so the last step of any optimizer counts too.
-        return (own := self._steps[first]) is None or all(step.has_new_gradients() for step in (own, self._last or own))
+        own = self._steps[anchor_of(first)]
+        return own is None or all(step.has_new_gradients(optimizer) for step in (own, self._last or own))
 
     def note_loaded(self, optimizer: Any) -> None:
-        self._steps[next(_parameters_of(optimizer))] = None
+        self._steps[anchor_of(next(_parameters_of(optimizer)))] = None
 
     def _after_step(self, optimizer: torch.optim.Optimizer, *_: object) -> None:
         self._is_compiled = torch.compiler.is_compiling()
         if not self._is_compiled and (first := next(_parameters_of(optimizer), None)) is not None:
-            self._steps[first] = self._last = _AfterStep(optimizer)
+            self._steps[anchor_of(first)] = self._last = _AfterStep(optimizer)
 
 
 backlog = cache(_Backlog)
@@ -115,6 +119,10 @@ def bind(plan: LoadPlan, optimizer: Any, parameters: Named, saved: Node) -> Fini
 
 def _placed_as(parameter: torch.Tensor) -> Callable[..., torch.Tensor]:
     return lambda *_: parameter
+
+
+def _backwards(optimizer: Any) -> Iterator[torch.Tensor]:
+    return (each for group in reversed(getattr(optimizer, "param_groups", ())) for each in reversed(group["params"]))
 
 
 def _parameters_of(optimizer: Any) -> Iterator[torch.Tensor]:
