@@ -32,8 +32,8 @@ class _AfterStep:
         self._optimizer = weakref.ref(optimizer)
         parameter = next((each for each in _backwards(optimizer) if each.grad is not None), None)
         self._noted: tuple[int, Callable[[], Any], int] | None = None
-        if parameter is not None:
-            self._noted = id(parameter), weakref.ref(anchor_of(parameter.grad)), internals.version_of(parameter.grad)
+        if parameter is not None and (gradient := parameter.grad) is not None:
+            self._noted = id(parameter), weakref.ref(anchor_of(gradient)), internals.version_of(gradient)
 
     def has_new_gradients(self, asking: Any) -> bool:
         """`asking` is an optimizer that may have taken over the parameters of this one."""
