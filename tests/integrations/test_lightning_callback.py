@@ -163,7 +163,6 @@ def test_a_second_fit_keeps_what_the_script_has_changed_and_continues_after_rest
 
 
 def test_a_config_file_of_lightning_cli_gives_the_managers_options(tmp_path):
-    pytest.importorskip("jsonargparse")
     options = {"directory": str(tmp_path), "every": 2, "keep": {"last": 2}, "timeout": "0:05:00"}
     callback = {"class_path": "distckpt.integrations.lightning.DistckptCheckpoint", "init_args": options}
     config = {"trainer": {"max_epochs": 1, "accelerator": "cpu", "logger": False, "callbacks": [callback]}}
