@@ -5,7 +5,7 @@ import torch
 from torch import nn
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.tensor import DTensor
-from torch.distributed.tensor.placement_types import _StridedShard
+from torch.distributed.tensor.placement_types import Partial
 
 import distckpt
 from distckpt import StateMismatchError
@@ -154,15 +154,15 @@ def test_a_conversion_that_would_give_infinities_is_refused(tmp_path, hold):
     assert_same(model.state_dict(), masked(0, 7e4).bfloat16().state_dict())
 
 
-def packed(rank, folder):
+def partial_sums(rank, folder):
     mesh, model = init_device_mesh("cpu", (2,)), nn.Linear(2, 8, bias=False)
-    model.weight = nn.Parameter(DTensor.from_local(torch.ones(4, 2), mesh, [_StridedShard(0, split_factor=2)]))
+    model.weight = nn.Parameter(DTensor.from_local(torch.ones(8, 2), mesh, [Partial()]))
     with pytest.raises(distckpt.CheckpointError, match=r"model/weight.*Shard and Replicate"):
         resume(folder, {"model": model})
 
 
 def test_a_dtensor_that_cannot_be_saved_is_refused_at_the_first_resume(tmp_path):
-    run_ranks(2, packed, tmp_path)
+    run_ranks(2, partial_sums, tmp_path)
 
 
 class WithAttribute(torch.optim.SGD):
