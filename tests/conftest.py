@@ -1,5 +1,6 @@
 """The `--all` option, and fixtures for more than one folder of tests."""
 
+import gc
 import os
 
 import pytest
@@ -18,6 +19,15 @@ def pytest_collection_modifyitems(config, items):
     if not config.getoption("--all"):
         config.hook.pytest_deselected(items=[item for item in items if item.get_closest_marker("slow")])
         items[:] = [item for item in items if not item.get_closest_marker("slow")]
+
+
+@pytest.fixture(scope="module")
+def quick_collections():
+    """For tests that call `gc.collect()`. It takes seconds to walk all that a worker has imported, so hide that."""
+    gc.collect()
+    gc.freeze()
+    yield
+    gc.unfreeze()
 
 
 @pytest.fixture(scope="session", autouse=True)

@@ -31,15 +31,6 @@ BEST_TWO = {"monitor": "score", "save_top_k": 2, "filename": "{epoch}"}
 WITH_LAST = {"filename": "{epoch}", "save_last": True}
 
 
-@pytest.fixture(autouse=True)
-def one_thread():
-    """As on the ranks: the order of a sum depends on the number of threads."""
-    before = torch.get_num_threads()
-    torch.set_num_threads(1)
-    yield
-    torch.set_num_threads(before)
-
-
 def names(folder):
     return sorted(path.name for path in folder.iterdir())
 

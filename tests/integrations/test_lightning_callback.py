@@ -36,14 +36,6 @@ BEST = Keep(best=1, metric="score", mode="min")
 SIMPLE = functools.partial(Learner, plateau=False)
 
 
-@pytest.fixture(autouse=True)
-def one_thread():
-    before = torch.get_num_threads()
-    torch.set_num_threads(1)
-    yield
-    torch.set_num_threads(before)
-
-
 def steps_in(run):
     return [info.step for info in distckpt.list_checkpoints(run)]
 

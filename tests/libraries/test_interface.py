@@ -53,9 +53,14 @@ def test_descriptions_from_before_they_named_their_library_are_read():
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("library", libraries.LIBRARIES, ids=lambda library: library.name)
+@pytest.mark.parametrize("library", [each.name for each in libraries.LIBRARIES if each.name != "deepspeed"])
 def test_classes_are_where_they_were(library):
-    pytest.importorskip(library.name)
+    pytest.importorskip(library)
+    assert_classes_exist(library)
+
+
+def assert_classes_exist(library_name):
+    (library,) = (each for each in libraries.LIBRARIES if each.name == library_name)
     for name in library.classes:
         cls = resolve_name(name)
         assert f"{cls.__module__}.{cls.__qualname__}" == name

@@ -10,6 +10,8 @@ from tests.state.common import Wrapper, resume, save
 from tests.support.training import assert_same
 from tests.test_setups import descend
 
+pytestmark = pytest.mark.usefixtures("quick_collections")
+
 
 def frequencies(base):
     return base ** -torch.linspace(0, 1, 4)

@@ -14,6 +14,7 @@ from packaging.version import Version
 
 from distckpt.integrations.deepspeed import internals
 from tests.frameworks.deepspeed.support import join
+from tests.libraries.test_interface import assert_classes_exist
 from tests.support.ranks import run_ranks
 from tests.test_docs import BLOCK, ROOT
 
@@ -57,3 +58,7 @@ def run_example(rank, folder, code):
 def test_the_example_in_the_manual_runs(tmp_path):
     code = BLOCK.search((ROOT / "docs" / "deepspeed.md").read_text())[3]
     assert len(run_ranks(2, run_example, tmp_path, code)[0]) == 2
+
+
+def test_its_classes_are_where_they_were():
+    assert_classes_exist("deepspeed")
